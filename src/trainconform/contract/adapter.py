@@ -1,0 +1,75 @@
+"""The base class of adapters."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainconform.contract.policies import CONTRACTS, Policy
+
+
+class Adapter:
+    """Translates cases into a trainer's types, calls its real code, and translates the answer back.
+
+    Import the trainer inside the methods: by then `source` is on `sys.path` and the stand-ins are
+    in place. The methods of each contract are in `trainconform.protocols`.
+    """
+
+    name: str = ""
+    """The trainer's name in reports. Defaults to the name of the class."""
+
+    contracts: Sequence[str] = ()
+    """The contracts that the trainer claims. A claim without its methods is an error."""
+
+    policies: Sequence[Policy] = ()
+    """Choices that differ from the defaults. Several of one contract, with different `mode`s, are all run."""
+
+    packages: Sequence[str] = ()
+    """Importable packages that hold the trainer's code. With a `source`, they must come from it."""
+
+    stand_ins: Sequence[str] = ()
+    """Top-level modules that the trainer imports but the data path never uses."""
+
+    refusals: Sequence[type[Exception]] = ()
+    """Exception types that count as a refusal, besides `ValueError` and `AssertionError`."""
+
+    assumes_cuda: bool = False
+    """Whether the trainer names CUDA outright, and so needs the CPU shim."""
+
+    mode: str = "default"
+    """The mode being judged. Set before each call."""
+
+    source: Path | None = None
+    """The trainer's checkout, or None for an installed package."""
+
+    def __init__(self, source: str | os.PathLike[str] | None = None) -> None:
+        if source is not None:
+            self.source = Path(source).resolve()
+
+    def policies_for(self, contract: str) -> Sequence[Policy]:
+        """One policy for each mode of a contract. Override it to detect a policy from the trainer."""
+        return [policy for policy in self.policies if policy.contract == contract] or [CONTRACTS[contract]()]
+
+    @property
+    def root(self) -> Path:
+        """`source`, or else the folder that holds the installed package."""
+        return Path(self._host().root)
+
+    def patch(self, owner: Any, name: str, value: Any, *, why: str) -> None:
+        """Replace an attribute until the current checks end. The report lists it as a shim."""
+        self._host().patch(owner, name, value, why)
+
+    def load(self, file: str | os.PathLike[str], name: str) -> Any:
+        """Load one class or function, and only what it needs, from a file that cannot be imported.
+
+        A relative path counts from `root`.
+        """
+        return self._host().load(Path(file), name)
+
+    def _host(self) -> Any:
+        try:
+            return vars(self)["_active_host"]
+        except KeyError:
+            raise RuntimeError("root, patch() and load() work only while the suite calls the adapter") from None

@@ -1,0 +1,88 @@
+"""Cases of drawing prompts, normalising their rewards and packing their samples."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Interval, Len
+
+from trainconform.contract.cases.fields import (
+    Count,
+    Few,
+    FewOrNone,
+    RankCount,
+    Real,
+    Seed,
+    Tokens,
+    plural,
+    runs,
+    well_formed,
+)
+from trainconform.contract.limits import MAX_SAMPLES
+
+
+@dataclass(frozen=True)
+class PackingCase:
+    """Samples to pack. Exactly one of `token_cap` (dynamic) and `micro_batch_size` (static) is set."""
+
+    lengths: Annotated[tuple[Tokens, ...], Len(1, MAX_SAMPLES)]
+    rollout_ids: tuple[Annotated[int, Interval(ge=0)], ...]
+    rollouts_per_step: Count
+    ranks: RankCount
+    token_cap: Tokens | None = None
+    micro_batch_size: Count | None = None
+    context_parallel: Few = 1
+    virtual_pipeline: Few = 1
+    group_size: Few = 1
+
+    def __post_init__(self) -> None:
+        well_formed(len(self.lengths) == len(self.rollout_ids), "each sample needs a rollout id")
+        well_formed((self.token_cap is None) != (self.micro_batch_size is None), "set a cap or a size")
+
+    def __str__(self) -> str:
+        parts = [f"{plural(len(self.lengths), 'sample')} of {runs(self.lengths)} tokens"]
+        if len(set(self.rollout_ids)) < len(self.lengths):
+            parts.append(f"from rollouts {runs(self.rollout_ids)}")
+        parts += [
+            f"{plural(self.rollouts_per_step, 'rollout')} a step",
+            f"cap {self.token_cap}" if self.token_cap else f"micro-batch size {self.micro_batch_size}",
+            plural(self.ranks, "rank"),
+        ]
+        if self.context_parallel > 1:
+            parts.append(f"context parallel {self.context_parallel}")
+        if self.virtual_pipeline > 1 or self.group_size > 1:
+            parts.append(f"virtual pipeline {self.virtual_pipeline} in groups of {self.group_size}")
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class PromptsCase:
+    """A sampler's settings: N prompts, W ranks, B samples a rank, k repeats."""
+
+    prompts: Count
+    ranks: RankCount
+    batch_size: Count
+    repeats: Annotated[int, Interval(ge=-8, le=MAX_SAMPLES)]
+    epoch: FewOrNone = 0
+    seed: Seed = 0
+
+    def __post_init__(self) -> None:
+        well_formed(self.ranks * self.batch_size <= MAX_SAMPLES, "too many samples")
+
+    def __str__(self) -> str:
+        return (
+            f"N = {plural(self.prompts, 'prompt')}, W = {plural(self.ranks, 'rank')}, "
+            f"B = {plural(self.batch_size, 'sample')} a rank, k = {plural(self.repeats, 'repeat')}, "
+            f"epoch {self.epoch}, seed {self.seed}"
+        )
+
+
+@dataclass(frozen=True)
+class AdvantagesCase:
+    groups: Annotated[tuple[Annotated[tuple[Real | Literal["nan", "missing"], ...], Len(1, 4096)], ...], Len(1, 4096)]
+    """The rewards of each group."""
+    integers: bool = False
+    """Whether whole rewards are passed as `int`."""
+
+    def __str__(self) -> str:
+        groups = " ".join(runs(group) for group in self.groups)
+        return f"rewards by group {groups}" + (", as integers" if self.integers else "")

@@ -1,0 +1,125 @@
+"""What adapters are given and what they give back. Every call gets fresh tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Text:
+    """The conditioning of one prompt."""
+
+    embeds: torch.Tensor
+    """(rows, width). Rows past `length` are padding, with arbitrary values."""
+    length: int
+    image_shape: tuple[int, int, int]
+    """(frames, height, width) in image tokens."""
+
+
+@dataclass
+class Rollout:
+    """One sampled trajectory of T denoising steps."""
+
+    index: int | None
+    prompt: str
+    timesteps: torch.Tensor
+    """(T,)"""
+    sigmas: torch.Tensor | None
+    """(T + 1,)"""
+    latents: torch.Tensor
+    """(T + 1, image tokens, channels)"""
+    log_probs: torch.Tensor
+    """(T,)"""
+    steps: list[int] | None
+    """The SDE steps selected for training."""
+    advantage: float
+    reward: float
+    positive: Text
+    negative: Text | None
+
+
+@dataclass
+class Pair:
+    """One train pair, read back from the trainer's own type."""
+
+    latent: torch.Tensor
+    next_latent: torch.Tensor
+    timestep: float
+    log_prob: float
+    advantage: float
+    reward: float
+    positive: torch.Tensor
+    """The embeddings, as in `Text.embeds`."""
+    negative: torch.Tensor | None
+    sigmas: tuple[float, float] | None = None
+    """This sigma and the next, in a trainer that keeps them on the pair."""
+
+
+class PairId(NamedTuple):
+    """Stands for a train pair where only its place matters."""
+
+    number: int
+    sample: int
+
+
+@dataclass
+class Payload(Generic[Item]):
+    """Pairs, with the scheduler's table that travels beside them."""
+
+    pairs: Sequence[Item]
+    timesteps: torch.Tensor | None
+    sigmas: torch.Tensor | None
+
+
+@dataclass
+class SdeStep:
+    """A batch whose rows may be at different steps of one schedule."""
+
+    timesteps: torch.Tensor
+    """The whole table, (T,)."""
+    sigmas: torch.Tensor
+    """The whole table, (T + 1,)."""
+    steps: list[int]
+    """Each row's index into the tables."""
+    latent: torch.Tensor
+    """(rows, image tokens, channels)"""
+    velocity: torch.Tensor
+    noise_level: float
+
+
+@dataclass
+class Job:
+    """All that one rank's training loop needs, besides its shard."""
+
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    """Records the gradient at each `step()` and changes no weight. Turn gradient clipping off."""
+    device: torch.device
+    forward_dtype: torch.dtype
+    steps: int
+    """Optimizer steps for this shard."""
+    micro_batch_size: int
+    clip_range: float
+    advantage_limit: float
+    noise_level: float
+    guidance_scale: float
+    true_cfg_scale: float | None
+    joint_guidance: bool
+    """Whether both sides of guidance go through the model as one batch."""
+    num_train_timesteps: int
+
+
+class PlannedStep(NamedTuple):
+    """One optimizer step of a packing plan."""
+
+    ranks: Sequence[Sequence[Sequence[int]]]
+    """For each rank, for each micro-batch, its samples' indices in the case."""
+    size: int | None = None
+    """The step size that the trainer reports for loss scaling."""

@@ -1,0 +1,21 @@
+"""The two ways in which a run ends without judging the trainer."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """The command line, the settings or an input file is wrong. Exit status 2."""
+
+
+class CannotRun(Exception):
+    """The adapter cannot drive this trainer here. Reported as `error`: neither a pass nor a violation."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """A message about a mistyped name, with the nearest right one."""
+    names = list(known)
+    nearest = difflib.get_close_matches(name[:200], names, n=1)
+    if nearest:
+        return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
+    return f"unknown {kind} {name!r}" + (f"; choose from {', '.join(names)}" if 0 < len(names) <= 16 else "")

@@ -1,0 +1,110 @@
+"""What an adapter implements for each contract that it claims.
+
+Inheriting from these is optional, and lets a type checker verify the adapter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.nn import Module
+
+    from trainconform.contract.cases.samples import PackingCase, PromptsCase
+    from trainconform.contract.data import Job, Pair, PairId, Payload, PlannedStep, Rollout, SdeStep, Text
+
+
+class Flatten(Protocol):
+    def flatten(self, rollouts: list[Rollout]) -> Payload[Pair]:
+        """The trainer's train pairs for these rollouts, in its order."""
+
+
+class Sigmas(Protocol):
+    def sigmas(
+        self, timesteps: Tensor | None, sigmas: Tensor | None, num_train_timesteps: int
+    ) -> tuple[Tensor, Tensor]:
+        """The timesteps and sigmas that training uses, given those stored in a payload."""
+
+
+class Split(Protocol):
+    def split(self, payload: Payload[PairId], ranks: int) -> Sequence[Payload[PairId]]:
+        """One shard for each rank."""
+
+
+class Schedule(Protocol):
+    def schedule(self, pairs_per_step: int, steps: int, micro_batch_size: int) -> Iterable[Iterable[Iterable[int]]]:
+        """For each optimizer step, for each micro-batch, its pairs' indices in the shard."""
+
+
+class Conditioning(Protocol):
+    def collate(self, texts: list[Text]) -> Mapping[str, Any]:
+        """The conditioning keyword arguments of the QwenImage model, for one micro-batch."""
+
+
+class Expand(Protocol):
+    """Optional in the conditioning contract."""
+
+    def expand(self, text: Text, copies: int) -> Mapping[str, Any]:
+        """As `collate`, by the trainer's cheaper path for a micro-batch of one sample."""
+
+
+class Guidance(Protocol):
+    def combine(
+        self, positive: Tensor, negative: Tensor, guidance_scale: float, true_cfg_scale: float | None
+    ) -> Tensor:
+        """The guided velocity."""
+
+
+class Sde(Protocol):
+    def log_prob(self, step: SdeStep, next_latent: Tensor) -> Tensor:
+        """One log-probability for each row."""
+
+
+class Sample(Protocol):
+    """Optional in the sde contract."""
+
+    def sample(self, step: SdeStep) -> tuple[Tensor, Tensor]:
+        """A next latent as the trainer would store it, and its log-probability."""
+
+
+class Gradient(Protocol):
+    def dispatch(self, rollouts: list[Rollout], ranks: int) -> Sequence[Any]:
+        """Flatten and split: one shard for each rank, in the trainer's own types."""
+
+    def train(self, job: Job, shard: Any) -> None:
+        """Run the trainer's whole loop on one rank's shard."""
+
+
+class Ranks(Gradient, Protocol):
+    def fully_shard(self, model: Module, mesh: DeviceMesh, forward_dtype: dtype) -> Module:
+        """Wrap the model in FSDP2, as the trainer does."""
+
+
+class Packing(Protocol):
+    """For the policy `planner="central"`."""
+
+    def pack(self, case: PackingCase) -> Sequence[PlannedStep]:
+        """The plan of every step for all ranks."""
+
+
+class RankPacking(Protocol):
+    """For the policy `planner="per-rank"`. Runs once on each rank, inside a process group."""
+
+    def pack_rank(self, case: PackingCase, lengths: list[int]) -> Iterable[Iterable[int]]:
+        """This rank's micro-batches, as indices into `lengths`."""
+
+
+class Prompts(Protocol):
+    def sampler(self, case: PromptsCase, rank: int) -> Iterable[Sequence[Any]]:
+        """A batch sampler. A batch holds prompt indices, or (epoch, index) tuples.
+
+        Its `set_epoch` is used if it has one. Otherwise epoch e is the e-th pass over it.
+        """
+
+
+class Advantages(Protocol):
+    def advantages(self, rewards: list[float | None], groups: list[int], group_size: int) -> Iterable[float]:
+        """One advantage for each reward. `groups` labels the rows; `group_size` is the nominal size."""
