@@ -1,0 +1,23 @@
+"""Keeps a model in fp64 throughout."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+def _wide(value: object) -> object:
+    return torch.float64 if value is torch.float32 else value
+
+
+class NoDowncast(TorchFunctionMode):
+    """Norms, RoPE and timestep embeddings cast to fp32 inside, which would leave 3e-6 of error."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.Tensor.float:
+            return args[0].double()
+        if func is torch.Tensor.to:
+            args = tuple(map(_wide, args))
+        return func(*args, **{name: _wide(value) for name, value in (kwargs or {}).items()})

@@ -1,0 +1,18 @@
+"""Which pairs of a shard each optimizer step and micro-batch gets."""
+
+from trainconform.contract.policies import Schedule
+
+
+def forbidden(pairs_per_step: int, size: int, policy: Schedule) -> str | None:
+    if pairs_per_step % size and policy.ragged == "refuse":
+        return "a step that the micro-batch size does not divide"
+    return None
+
+
+def step_pairs(pairs_per_step: int, step: int) -> range:
+    return range(step * pairs_per_step, (step + 1) * pairs_per_step)
+
+
+def sizes(pairs_per_step: int, size: int) -> list[int]:
+    full, tail = divmod(pairs_per_step, size)
+    return [size] * full + ([tail] if tail else [])

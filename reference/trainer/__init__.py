@@ -1,0 +1,1 @@
+"""A small, whole, batched GRPO trainer. It is judged like any other, and never calls the oracle."""

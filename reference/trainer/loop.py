@@ -1,0 +1,71 @@
+"""The training loop of one rank."""
+
+from typing import Any
+
+import torch
+
+from trainconform.contract.data import Job, Payload, SdeStep, Text
+from trainconform.reference.trainer import conditioning, guidance, ranks, sde
+from trainconform.reference.trainer.pairs import TrainPair, scheduler_table
+from trainconform.reference.trainer.schedule import schedule
+
+
+def train(job: Job, shard: Payload[TrainPair]) -> None:
+    timesteps, sigmas = (table.to(job.device) for table in scheduler_table(shard, job.num_train_timesteps))
+    pairs_per_step, extra = divmod(len(shard.pairs), job.steps)
+    plan = schedule(pairs_per_step, job.steps, job.micro_batch_size)
+    ranks.agree(None if extra else [len(step) for step in plan])
+    for step in plan:
+        job.optimizer.zero_grad()
+        for indices in step:
+            batch = [shard.pairs[index] for index in indices]
+            losses = _losses(job, batch, timesteps, sigmas)
+            (losses.sum() / pairs_per_step).backward()
+        job.optimizer.step()
+
+
+def _losses(job: Job, batch: list[TrainPair], timesteps: torch.Tensor, sigmas: torch.Tensor) -> torch.Tensor:
+    latent = torch.stack([pair.latent for pair in batch]).to(job.device)
+    next_latent = torch.stack([pair.next_latent for pair in batch]).to(job.device)
+    old_log_prob = torch.stack([pair.old_log_prob for pair in batch]).to(job.device)
+    advantage = torch.tensor([pair.advantage for pair in batch], device=job.device)
+    advantage = advantage.clamp(-job.advantage_limit, job.advantage_limit)
+
+    velocity = _guided_velocity(job, batch, latent).float()
+    step = SdeStep(timesteps, sigmas, [pair.step for pair in batch], latent, velocity, job.noise_level)
+    ratio = torch.exp(sde.log_prob(step, next_latent) - old_log_prob)
+    clipped = ratio.clamp(1 - job.clip_range, 1 + job.clip_range)
+    return -torch.minimum(advantage * ratio, advantage * clipped)
+
+
+def _guided_velocity(job: Job, batch: list[TrainPair], latent: torch.Tensor) -> torch.Tensor:
+    time = torch.stack([pair.timestep for pair in batch]).to(job.device) / job.num_train_timesteps
+    positives = [pair.positive for pair in batch]
+    scale = job.guidance_scale if job.true_cfg_scale is None else job.true_cfg_scale
+    if scale <= 1:
+        return _forward(job, latent, time, positives)
+    negatives = [pair.negative for pair in batch if pair.negative is not None]
+    if len(negatives) < len(batch):
+        raise ValueError("guidance needs a negative prompt for every sample")
+    if job.joint_guidance:
+        both = _forward(job, latent.repeat(2, 1, 1), time.repeat(2), positives + negatives)
+        positive, negative = both.chunk(2)
+    else:
+        positive, negative = _forward(job, latent, time, positives), _forward(job, latent, time, negatives)
+    return guidance.combine(positive, negative, job.guidance_scale, job.true_cfg_scale)
+
+
+def _forward(job: Job, latent: torch.Tensor, time: torch.Tensor, texts: list[Text]) -> torch.Tensor:
+    one_sample = all(text is texts[0] for text in texts)
+    inputs: dict[str, Any] = conditioning.expand(texts[0], len(texts)) if one_sample else conditioning.collate(texts)
+    inputs = {name: _placed(value, job) for name, value in inputs.items()}
+    velocity: torch.Tensor = job.model(
+        hidden_states=_placed(latent, job), timestep=_placed(time, job), return_dict=False, **inputs
+    )[0]
+    return velocity
+
+
+def _placed(value: object, job: Job) -> object:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.to(job.device, job.forward_dtype if value.is_floating_point() else value.dtype)

@@ -1,0 +1,70 @@
+"""Rollouts to flat train pairs, and pairs to ranks."""
+
+import logging
+from typing import TypeVar
+
+import torch
+
+from trainconform.contract.data import Payload, Rollout, Text
+
+logger = logging.getLogger(__name__)
+Item = TypeVar("Item")
+
+
+class TrainPair:
+    def __init__(self, rollout: Rollout, step: int) -> None:
+        self.step = step
+        self.latent = rollout.latents[step]
+        self.next_latent = rollout.latents[step + 1]
+        self.timestep = rollout.timesteps[step]
+        self.old_log_prob = rollout.log_probs[step]
+        self.advantage = rollout.advantage
+        self.reward = rollout.reward
+        self.sample_index = rollout.index
+        self.positive: Text = rollout.positive
+        self.negative: Text | None = rollout.negative
+
+
+def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return torch.equal(one, other)
+
+
+def flatten(rollouts: list[Rollout]) -> Payload[TrainPair]:
+    if not rollouts:
+        raise ValueError("the batch has no rollouts")
+    first = rollouts[0]
+    pairs = []
+    for position, rollout in enumerate(rollouts):
+        if not (_same(rollout.timesteps, first.timesteps) and _same(rollout.sigmas, first.sigmas)):
+            raise ValueError(f"rollout {position} has another schedule than rollout 0")
+        if rollout.steps is None:
+            raise ValueError(f"rollout {position} selects no SDE steps")
+        for step in rollout.steps:
+            if not 0 <= step < len(rollout.timesteps):
+                raise ValueError(f"rollout {position} selects step {step}, which it does not have")
+            pairs.append(TrainPair(rollout, step))
+    if not pairs:
+        raise ValueError("the batch yields no train pair")
+    return Payload(pairs, first.timesteps, first.sigmas)
+
+
+def scheduler_table(payload: Payload[Item], num_train_timesteps: int) -> tuple[torch.Tensor, torch.Tensor]:
+    if payload.timesteps is None:
+        raise ValueError("the payload has no timesteps")
+    if payload.sigmas is not None:
+        return payload.timesteps, payload.sigmas
+    return payload.timesteps, torch.nn.functional.pad(payload.timesteps / num_train_timesteps, (0, 1))
+
+
+def split(payload: Payload[Item], ranks: int) -> list[Payload[Item]]:
+    if ranks < 1:
+        raise ValueError(f"there must be at least one rank, not {ranks}")
+    share, extra = divmod(len(payload.pairs), ranks)
+    if share == 0:
+        raise ValueError(f"{len(payload.pairs)} pairs cannot feed {ranks} ranks")
+    if extra:
+        logger.warning("dropping the last %d pairs to give all ranks as many", extra)
+    bounds = [(rank * share, (rank + 1) * share) for rank in range(ranks)]
+    return [Payload(payload.pairs[start:stop], payload.timesteps, payload.sigmas) for start, stop in bounds]

@@ -1,0 +1,28 @@
+"""The flow SDE, for a batch whose rows are at different steps."""
+
+import torch
+from torch.distributions import Normal
+
+from trainconform.contract.data import SdeStep
+
+
+def _next_latent(step: SdeStep) -> Normal:
+    at = torch.tensor(step.steps, device=step.sigmas.device)
+    sigma = step.sigmas[at].view(-1, 1, 1)
+    dt = step.sigmas[at + 1].view(-1, 1, 1) - sigma
+    # At sigma 1 the variance has a pole, so the next sigma of the table stands in.
+    below_one = torch.where(sigma == 1, step.sigmas[1], sigma)
+    variance = step.noise_level**2 * sigma / (1 - below_one)
+    noise_estimate = step.latent + (1 - sigma) * step.velocity
+    drift = step.velocity + variance / (2 * sigma) * noise_estimate
+    return Normal(step.latent + drift * dt, torch.sqrt(-dt * variance), validate_args=False)
+
+
+def log_prob(step: SdeStep, next_latent: torch.Tensor) -> torch.Tensor:
+    each: torch.Tensor = _next_latent(step).log_prob(next_latent)
+    return each.mean(dim=(1, 2))
+
+
+def sample(step: SdeStep) -> tuple[torch.Tensor, torch.Tensor]:
+    drawn = _next_latent(step).sample()
+    return drawn, log_prob(step, drawn)
