@@ -1,0 +1,68 @@
+"""The data behind the pictures in a report."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, FiniteFloat
+
+from trainconform.reports.base import Plain, Record
+
+
+class Cell(Record):
+    label: Plain
+    fault: Literal["repeated", "split", "invalid", "over-cap"] | None = None
+
+
+class Layout(Record):
+    """Rows (ranks or steps) by micro-batches, and what was left out."""
+
+    kind: Literal["layout"] = "layout"
+    title: Plain
+    row_label: Plain = "rank"
+    rows: list[list[list[Cell]]]
+    dropped: list[Plain] = Field(default_factory=list)
+    cut: bool = False
+    """Whether the layout was too large to keep whole."""
+
+
+class Masks(Record):
+    kind: Literal["masks"] = "masks"
+    expected: list[list[bool]]
+    got: list[list[bool]]
+
+
+class Weights(Record):
+    """The weight of each pair or sequence in the trainer's gradient, where 1 is a full share."""
+
+    kind: Literal["weights"] = "weights"
+    unit: Plain = "pair"
+    labels: list[int]
+    expected: list[FiniteFloat]
+    got: list[FiniteFloat]
+    residual: FiniteFloat
+    """The share of the gradient that no weighting explains."""
+
+
+class Accuracy(Record):
+    """A relative error, beside the oracle's own rounding noise and the tolerance."""
+
+    kind: Literal["accuracy"] = "accuracy"
+    error: FiniteFloat | None
+    """None where the trainer's value was not finite."""
+    noise: FiniteFloat
+    tolerance: FiniteFloat
+
+
+class Timeline(Record):
+    ranks: Plain
+    calls: list[Plain]
+    """The last collectives that completed."""
+    last: Plain
+    """Where these ranks stood at the mismatch."""
+
+
+class Collectives(Record):
+    kind: Literal["collectives"] = "collectives"
+    timelines: list[Timeline]
+
+
+Figure = Annotated[Layout | Masks | Weights | Accuracy | Collectives, Field(discriminator="kind")]

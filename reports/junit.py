@@ -1,0 +1,32 @@
+"""`junit.xml`, for CI systems."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from trainconform.reports import wording
+from trainconform.reports.model import Report
+
+_ELEMENTS = {"failed": "failure", "error": "error", "passed": None, "warned": "system-out"}
+
+
+def render_junit(report: Report) -> str:
+    root = Element("testsuites", name="trainconform")
+    suite = SubElement(root, "testsuite", name=wording.subject(report), time=str(report.seconds))
+
+    def add(group: str, name: str, tag: str | None, message: str, text: str) -> None:
+        case = SubElement(suite, "testcase", classname=group, name=name)
+        if tag:
+            SubElement(case, tag, {} if tag == "system-out" else {"message": message}).text = text
+
+    for check in report.checks:
+        tag = _ELEMENTS.get(check.outcome, "skipped")
+        message = f"{check.outcome}: {check.message}" if tag == "skipped" else check.message
+        add(check.contract, wording.name(check), tag, message, wording.failure_text(check))
+    for result in report.scenarios:
+        text, name = wording.scenario_text(result), f"{result.name} {result.contract} {result.mode}"
+        add("scenarios", name, "failure" if result.warning and report.strict else "system-out", text, text)
+
+    totals = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    for element in (root, suite):
+        element.attrib |= {total: str(len(suite.findall(path))) for total, path in totals.items()}
+    indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode")

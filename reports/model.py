@@ -1,0 +1,157 @@
+"""`report.json`, from which everything that a person sees derives."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, FiniteFloat
+
+from trainconform.reports.base import Plain, Record
+from trainconform.reports.figures import Figure
+
+Verdict = Literal["conformant", "partial", "non-conformant", "error"]
+Outcome = Literal[
+    "passed", "failed", "warned", "known-failure", "not-applicable", "not-claimed", "not-selected", "error"
+]
+Device = Literal["cpu", "cuda"]
+Effort = Literal["quick", "standard", "thorough"]
+Scalar = bool | int | float | Plain
+
+EXIT_STATUS: dict[Verdict, int] = {"conformant": 0, "partial": 0, "non-conformant": 1, "error": 3}
+
+
+class Place(Record):
+    """A line of the trainer's code. `file` is relative to its checkout."""
+
+    file: Plain
+    line: int
+    function: Plain = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Witness(Record):
+    """A case, and what was seen on it."""
+
+    summary: Plain
+    case: Plain = ""
+    mode: Plain = "default"
+    expected: Plain = ""
+    got: Plain = ""
+    blame: Plain = ""
+    where: Place | None = None
+    figures: list[Figure] = Field(default_factory=list)
+
+
+class Check(Record):
+    id: Annotated[str, Field(pattern=r"^[a-z0-9-]+\.[a-z0-9-]+$")]
+    level: Literal["must", "should"]
+    device: Device
+    outcome: Outcome
+    cases: int = 0
+    """How many cases the law had something to judge in."""
+    message: Plain = ""
+    case_file: Annotated[str, Field(pattern=r"^cases/[a-z0-9.-]+\.json$")] | None = None
+    stage: Plain = ""
+    statement: Plain = ""
+    cost: Plain = ""
+    cause: Plain = ""
+    failure: Witness | None = None
+    also: list[Plain] = Field(default_factory=list)
+    """Other ways in which the law broke."""
+    remark: Witness | None = None
+    """The most telling case that held."""
+    known_reason: Plain | None = None
+    replay: Plain | None = None
+
+    @property
+    def contract(self) -> str:
+        return self.id.partition(".")[0]
+
+
+class Coverage(Record):
+    """The cases that one probe tried in one mode."""
+
+    probe: Plain
+    mode: Plain
+    device: Device = "cpu"
+    bound: Plain = ""
+    """Every case within it was tried, if `complete`."""
+    complete: bool = False
+    """False where the probe stopped early because all of its laws had failed."""
+    worked: int = 0
+    exhaustive: int = 0
+    searched: int = 0
+    digest: Plain = ""
+    """Equal digests mean equal cases."""
+
+    @property
+    def contract(self) -> str:
+        return self.probe.partition("/")[0]
+
+
+class ScenarioResult(Record):
+    name: Plain
+    contract: Plain
+    mode: Plain = "default"
+    would: Literal["run", "be refused", "crash", "not fit"]
+    dropped: FiniteFloat = 0.0
+    """The share of the samples that would be dropped."""
+    message: Plain = ""
+    warning: bool = False
+
+
+class Trainer(Record):
+    name: Plain
+    source: Plain | None = None
+    version: Plain | None = None
+    commit: Plain | None = None
+    dirty: bool | None = None
+    code_hash: Plain | None = None
+    """Of its Python files, so that two dirty trees can be told apart."""
+    is_reference: bool = False
+
+
+class AdapterIdentity(Record):
+    name: Plain
+    hash: Plain | None = None
+
+
+class Report(Record):
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    verdict: Verdict
+    trainer: Trainer
+    adapter: AdapterIdentity
+    created: Plain
+    seconds: FiniteFloat = 0.0
+    seed: int = 0
+    effort: Effort = "standard"
+    strict: bool = False
+    settings_file: Plain | None = None
+    checks: list[Check]
+    scenarios: list[ScenarioResult] = Field(default_factory=list)
+    policies: dict[Plain, list[dict[Plain, Scalar]]] = Field(default_factory=dict)
+    coverage: list[Coverage] = Field(default_factory=list)
+    libraries: dict[Plain, Plain] = Field(default_factory=dict)
+    stand_ins: list[Plain] = Field(default_factory=list)
+    shims: list[Plain] = Field(default_factory=list)
+    functions: dict[Plain, list[Place]] = Field(default_factory=dict)
+    """The trainer's functions that ran on each contract's first cases."""
+
+
+class SavedCase(Record):
+    """A file in `cases/`: one case, and what is needed to run it again."""
+
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    law: Plain
+    probe: Plain
+    mode: Plain = "default"
+    device: Device = "cpu"
+    case: dict[str, Any]
+    adapter: str
+    source: str | None = None
+    base: str = "."
+    """Where the adapter's module is looked for."""
+    policies: dict[str, Scalar] = Field(default_factory=dict)
+    """Policies set from outside the adapter."""
+    stand_ins: list[str] = Field(default_factory=list)
+    strict: bool = False

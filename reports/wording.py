@@ -1,0 +1,122 @@
+"""The sentences that the terminal, the HTML, JUnit and CI summaries share."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from trainconform.reports.figures import Layout
+from trainconform.reports.model import Check, Outcome, Report, ScenarioResult
+
+# In the order in which a reader needs them.
+OUTCOME_WORDS: dict[Outcome, str] = {
+    "failed": "failed",
+    "error": "without an answer",
+    "known-failure": "known to fail",
+    "warned": "warned",
+    "passed": "passed",
+    "not-applicable": "not applicable",
+    "not-selected": "not selected",
+}
+FAULT_MARKS = {"repeated": "×", "split": "÷", "invalid": "?", "over-cap": "!"}
+
+
+def counts(checks: Iterable[Check]) -> str:
+    tally = Counter(check.outcome for check in checks)
+    return ", ".join(f"{tally[outcome]} {words}" for outcome, words in OUTCOME_WORDS.items() if tally[outcome])
+
+
+def subject(report: Report) -> str:
+    trainer = report.trainer
+    if trainer.is_reference:
+        return "the built-in reference trainer"
+    version = trainer.commit[:7] if trainer.commit else trainer.version
+    return trainer.name + (f" {version}" if version else "") + (" with local changes" if trainer.dirty else "")
+
+
+def devices(report: Report) -> str:
+    ran = {check.device for check in report.checks if check.outcome not in ("not-claimed", "not-selected")}
+    return " and ".join(sorted(ran))
+
+
+def headline(report: Report) -> str:
+    return f"{report.verdict}: {subject(report)} on {devices(report)}; {counts(report.checks)}"
+
+
+def name(check: Check) -> str:
+    return check.id + (" on cuda" if check.device == "cuda" else "")
+
+
+def findings(report: Report) -> list[Check]:
+    """Failures, known failures and warnings, the gravest first."""
+    order = ["failed", "known-failure", "warned"]
+    return sorted((c for c in report.checks if c.outcome in order), key=lambda check: order.index(check.outcome))
+
+
+def errors(report: Report) -> dict[str, list[Check]]:
+    """By message: one broken import is one problem, however many checks it stops."""
+    grouped: dict[str, list[Check]] = {}
+    for check in report.checks:
+        if check.outcome == "error":
+            grouped.setdefault(check.message, []).append(check)
+    return grouped
+
+
+def affected(checks: list[Check]) -> str:
+    if len(checks) <= 2:
+        return ", ".join(map(name, checks))
+    return f"{len(checks)} checks of {', '.join(dict.fromkeys(check.contract for check in checks))}"
+
+
+def details(check: Check) -> Iterator[tuple[str, str]]:
+    witness = check.failure
+    rows = [("law", check.statement), ("cost", check.cost)] if witness else []
+    if witness:
+        mode = "" if witness.mode == "default" else f" (mode {witness.mode})"
+        rows += [
+            ("smallest case", witness.case + mode),
+            ("expected", witness.expected),
+            ("got", witness.got),
+            ("blame", witness.blame),
+            ("where", f"{witness.where} {witness.where.function}".strip() if witness.where else ""),
+            ("usual cause", check.cause.removeprefix("Usually ")),
+        ]
+    rows += [("also", other) for other in check.also]
+    rows += [("known because", check.known_reason or ""), ("replay", check.replay or "")]
+    return ((label, text) for label, text in rows if text)
+
+
+def _layout_rows(layout: Layout) -> Iterator[tuple[str, str]]:
+    yield "layout", layout.title
+    for number, row in enumerate(layout.rows):
+        batches = (", ".join(cell.label + FAULT_MARKS.get(cell.fault or "", "") for cell in batch) for batch in row)
+        yield f"  {layout.row_label} {number}", " ".join(f"[{batch}]" for batch in batches) or "nothing"
+    if layout.dropped:
+        yield "  dropped", ", ".join(layout.dropped)
+    if legend := layout_legend(layout):
+        yield "  marks", legend
+
+
+def layout_legend(layout: Layout) -> str:
+    faults = {cell.fault for row in layout.rows for batch in row for cell in batch}
+    marks = [f"{mark} {fault.replace('-', ' ')}" for fault, mark in FAULT_MARKS.items() if fault in faults]
+    return ", ".join(marks + ["only the first part is shown"] * layout.cut)
+
+
+def failure_lines(check: Check) -> list[str]:
+    rows = list(details(check))
+    for figure in check.failure.figures if check.failure else ():
+        if isinstance(figure, Layout):
+            after_got = next((at + 1 for at, (label, _) in enumerate(rows) if label == "got"), len(rows))
+            rows[after_got:after_got] = _layout_rows(figure)
+    return [f"{check.outcome.upper()} {name(check)}: {check.message}", *(f"  {k:<15} {text}" for k, text in rows)]
+
+
+def failure_text(check: Check) -> str:
+    return "\n".join(failure_lines(check))
+
+
+def scenario_text(result: ScenarioResult) -> str:
+    where = result.contract + ("" if result.mode == "default" else f", {result.mode}")
+    fate = (
+        f"would run and drop {result.dropped:.1%} of the samples" if result.would == "run" else f"would {result.would}"
+    )
+    return f"{result.name}{f' ({where})' if where else ''} {fate}" + (f": {result.message}" if result.message else "")
