@@ -1,0 +1,9 @@
+"""The shipped adapters, to subclass or to return from a `trainer` fixture."""
+
+from trainconform.fixtures.adapters.fastvideo import FastVideo
+from trainconform.fixtures.adapters.flow_grpo import FlowGrpo
+from trainconform.fixtures.adapters.miles_diffusion import MilesDiffusion
+from trainconform.fixtures.adapters.reference import Reference
+from trainconform.fixtures.adapters.slime import Slime
+
+__all__ = ["FastVideo", "FlowGrpo", "MilesDiffusion", "Reference", "Slime"]
