@@ -1,0 +1,135 @@
+"""Rewards to group-relative advantages."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from trainconform.contract.cases.samples import AdvantagesCase
+from trainconform.contract.policies import Advantages
+from trainconform.fixtures.engine.checks import law
+from trainconform.fixtures.engine.probe import Setup
+from trainconform.fixtures.engine.trial import Trial, Violation, relevant
+from trainconform.fixtures.models.tolerance import FP32_EPS
+from trainconform.fixtures.probes.advantages import GROUPS, Answers, is_degenerate, is_ragged
+from trainconform.reference import advantages as oracle
+
+Normalising = Trial[AdvantagesCase, Answers]
+_ROUNDINGS = 8
+_ABOUT_ZERO = 0.01
+
+
+def _oracle(trial: Normalising) -> tuple[list[float], list[float]]:
+    """The advantages, and for each how far fp32 rounding of the rewards and their mean can move it."""
+    relevant(not is_degenerate(trial.case))
+    groups = [[float(reward) for reward in group] for group in trial.case.groups]
+    batch, policy = [reward for group in groups for reward in group], trial.policy(Advantages)
+    exact, slack = [], []
+    for group in groups:
+        divisor = oracle.divisor(group, batch, policy)
+        relevant(divisor > 0)
+        own = oracle.advantages(group, batch, policy)
+        largest = max(map(abs, group if policy.std_scope == "group" else batch))
+        exact += own
+        slack += [
+            _ROUNDINGS * FP32_EPS * (largest / divisor * (1 + abs(a) * (policy.std != "none")) + abs(a)) for a in own
+        ]
+    return exact, slack
+
+
+def _compare(got: Sequence[float], expected: Sequence[float], slack: Sequence[float], summary: str) -> None:
+    if not all(abs(one - other) <= room for one, other, room in zip(got, expected, slack, strict=True)):
+        expected_text, got_text = (", ".join(f"{value:.6g}" for value in values) for values in (expected, got))
+        raise Violation(summary, expected=expected_text, got=got_text)
+
+
+def _unless(policy: str, value: str, why: str) -> Callable[[Setup], str | None]:
+    return lambda setup: why if getattr(setup.policy(Advantages), policy) == value else None
+
+
+@law("advantages.oracle", GROUPS)
+def test_advantages_follow_the_formula(trial: Normalising) -> None:
+    """A = (r − mean) / (std + eps), for integer rewards and for nearly equal ones too.
+
+    Every gradient is scaled wrongly, most of all for prompts whose rewards barely differ.
+
+    Usually it is the other kind of std, eps under the root, or an integer dtype.
+    """
+    relevant(not is_ragged(trial.case))
+    exact, slack = trial.once(_oracle)
+    _compare(trial.answer.plain, exact, slack, "the advantages are not the formula's")
+
+
+@law("advantages.isolation", GROUPS, unless=_unless("std_scope", "batch", "the std is declared over the batch"))
+def test_groups_do_not_move_each_other(trial: Normalising) -> None:
+    """Under group scope, one group's rewards do not move another's advantages.
+
+    Easy prompts are reinforced for being easy, which is the bias that GRPO is there to remove.
+
+    Usually a mean or std is taken over the wrong axis.
+    """
+    relevant(not is_ragged(trial.case) and len(trial.case.groups) > 1)
+    slack, rest = trial.once(_oracle)[1], slice(len(trial.case.groups[0]), None)
+    changed = trial.answer.first_group_changed or []
+    summary = "other groups' advantages moved with the first group's rewards"
+    _compare(changed[rest], trial.answer.plain[rest], slack[rest], summary)
+
+
+@law("advantages.labels", GROUPS, unless=_unless("groups", "by-position", "groups are declared by position"))
+def test_row_order_and_labels_do_not_matter(trial: Normalising) -> None:
+    """By id, neither the order of the rows nor the choice of labels matters.
+
+    After a gather or a balancing step, samples are compared with other prompts' samples.
+
+    Usually a reshape assumes that each group's rows are adjacent.
+    """
+    relevant(not is_ragged(trial.case) and len(trial.case.groups) > 1)
+    slack = [2 * room for room in trial.once(_oracle)[1]]
+    summary = "the advantages changed when the rows were reordered and relabelled"
+    _compare(trial.answer.reordered or [], trial.answer.plain, slack, summary)
+
+
+@law("advantages.ragged", GROUPS)
+def test_unequal_groups_are_right_or_refused(trial: Normalising) -> None:
+    """Groups of unequal size are right or refused.
+
+    One filtered sample turns the whole batch into a single group, in silence.
+
+    Usually a fallback reshape hides the mismatch.
+    """
+    relevant(is_ragged(trial.case))
+    exact, slack = trial.once(_oracle)
+    if not trial.declined():
+        _compare(trial.answer.plain, exact, slack, "unequal groups were accepted and got wrong advantages")
+
+
+@law("advantages.finite", GROUPS, should=True)
+def test_one_bad_sample_spoils_no_other(trial: Normalising) -> None:
+    """A group of one, or a missing or NaN reward, does not spoil other samples.
+
+    One failed reward call puts NaN into every weight.
+
+    Usually the sample std of one value, or a NaN, goes straight into the mean.
+    """
+    relevant(is_degenerate(trial.case) and sum(map(len, trial.case.groups)) > 1)
+    if trial.declined():
+        return
+    rewards = [reward for group in trial.case.groups for reward in group]
+    for reward, advantage in zip(rewards, trial.answer.plain, strict=True):
+        if not isinstance(reward, str) and not math.isfinite(advantage):
+            expected = "a finite advantage for every sample that has a reward"
+            raise Violation(
+                "a sample with a good reward got no finite advantage", expected=expected, got=trial.answer.plain
+            )
+
+
+@law("advantages.constant-group", GROUPS, should=True)
+def test_equal_rewards_give_about_zero(trial: Normalising) -> None:
+    """Equal rewards give advantages of about zero, also for values such as 0.7 whose mean rounds.
+
+    Rounding noise over a tiny eps becomes a real advantage, and reinforces a group that taught nothing.
+
+    Usually the mean is taken in fp32 with an eps of 1e-6 or less.
+    """
+    case = trial.case
+    relevant(not (is_degenerate(case) or is_ragged(case)) and all(len(set(group)) == 1 for group in case.groups))
+    got = trial.answer.plain
+    _compare(got, [0.0] * len(got), [_ABOUT_ZERO] * len(got), "equal rewards gave advantages that are not about zero")

@@ -1,0 +1,196 @@
+"""Rollouts to train pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trainconform.contract.cases.pairs import FlattenCase
+from trainconform.contract.data import Pair, Payload, Rollout
+from trainconform.contract.lazy import torch
+from trainconform.contract.policies import Flatten
+from trainconform.fixtures.engine.checks import law
+from trainconform.fixtures.engine.trial import Trial, Violation, relevant
+from trainconform.fixtures.models.tolerance import identical
+from trainconform.fixtures.probes.flatten import PAIRS, identify, origin, rollouts
+from trainconform.reference import flatten as oracle
+from trainconform.reference import sigmas
+
+Flattening = Trial[FlattenCase, Payload[Pair]]
+
+
+def _is_valid(trial: Flattening) -> bool:
+    batch = trial.case.selections, trial.case.timesteps
+    return not (oracle.malformed(*batch) or oracle.forbidden(*batch, trial.policy(Flatten)))
+
+
+def _inputs(trial: Flattening) -> list[Rollout]:
+    return rollouts(trial.case)
+
+
+def _identities(trial: Flattening) -> list[tuple[int, int]]:
+    return [identify(pair) for pair in trial.answer.pairs]
+
+
+def _on_a_shared_schedule(trial: Flattening) -> list[tuple[int, int]]:
+    relevant(trial.once(_is_valid) and trial.case.differs == "nothing")
+    return trial.once(_identities)
+
+
+def _with_sources(trial: Flattening) -> Iterator[tuple[Pair, Rollout, int, str]]:
+    relevant(trial.answer.pairs)
+    for pair, (sample, step) in zip(trial.answer.pairs, trial.once(_identities), strict=True):
+        if not (0 <= sample < len(trial.case.selections) and 0 <= step < trial.case.timesteps):
+            raise Violation("a pair holds values that belong to no step of any sample")
+        yield pair, trial.once(_inputs)[sample], step, f"the pair of sample {sample}, step {step}"
+
+
+@law("flatten.complete", PAIRS)
+def test_every_selected_step_gives_one_pair(trial: Flattening) -> None:
+    """There is one pair for each selected step, the first and the last included.
+
+    A lost step is never trained, and a repeated one counts twice.
+
+    Usually a slice is off by one, or all samples are assumed to select the same steps.
+    """
+    got = _on_a_shared_schedule(trial)
+    expected = oracle.pairs(trial.case.selections, trial.case.timesteps)
+    if sorted(got) != sorted(expected):
+        raise Violation("the pairs are not the selected steps", expected=f"(sample, step) {expected}", got=got)
+
+
+@law("flatten.order", PAIRS)
+def test_pairs_are_sample_major(trial: Flattening) -> None:
+    """All of sample 0's pairs come first, then sample 1's, and so on.
+
+    The order decides which pairs share a rank and an optimizer step, and so what each update sees.
+
+    Usually the loops over samples and steps are swapped, or the pairs are sorted by sample index.
+    """
+    samples = [sample for sample, _ in _on_a_shared_schedule(trial)]
+    relevant(len(set(samples)) > 1)
+    if samples != sorted(samples):
+        raise Violation("the pairs are not sample-major", expected=f"samples {sorted(samples)}", got=samples)
+
+
+@law("flatten.alignment", PAIRS)
+def test_a_pair_holds_its_own_step(trial: Flattening) -> None:
+    """The pair of step i holds latent i, latent i+1, timestep i, log-prob i and its own conditioning.
+
+    The ratio then compares two different transitions, and the gradient points elsewhere.
+
+    Usually one field is indexed by the place in the selection and not by the step, or is cast down.
+    """
+    _on_a_shared_schedule(trial)
+    for pair, rollout, step, name in _with_sources(trial):
+        fields: list[tuple[str, torch.Tensor | float | None, torch.Tensor | None]] = [
+            ("latent", pair.latent, rollout.latents[step]),
+            ("next latent", pair.next_latent, rollout.latents[step + 1]),
+            ("old log-prob", pair.log_prob, rollout.log_probs[step]),
+            ("timestep", pair.timestep, rollout.timesteps[step]),
+            ("positive conditioning", pair.positive, rollout.positive.embeds),
+            ("negative conditioning", pair.negative, rollout.negative.embeds if rollout.negative else None),
+        ]
+        for field, got, expected in fields:
+            if not identical(got, expected):
+                raise Violation(f"{name} has a wrong {field}", expected=_told(field, expected), got=_told(field, got))
+
+
+def _told(field: str, value: torch.Tensor | float | None) -> str:
+    if value is None:
+        return "none"
+    values = torch.as_tensor(value).flatten()[:2].tolist()
+    sample, step = origin(value)
+    whose = {"timestep": "", "conditioning": f", as of sample {sample}"}.get(
+        field.split()[-1], f", as of sample {sample} at {step}"
+    )
+    return ", ".join(f"{number:.8g}" for number in values) + whose
+
+
+@law("flatten.advantage", PAIRS)
+def test_a_pair_carries_the_advantage_of_its_sample(trial: Flattening) -> None:
+    """Every pair carries its sample's advantage, and the raw reward is kept apart.
+
+    With raw rewards in place of advantages every sample is reinforced, good or bad.
+
+    Usually two lists of floats are swapped in a call.
+    """
+    _on_a_shared_schedule(trial)
+    for pair, rollout, _, name in _with_sources(trial):
+        got, expected = (float(pair.advantage), float(pair.reward)), (rollout.advantage, rollout.reward)
+        if got != expected:
+            told = "advantage {:g}, raw reward {:g}".format
+            raise Violation(f"{name} has a wrong advantage or reward", expected=told(*expected), got=told(*got))
+
+
+@law("flatten.scheduler", PAIRS)
+def test_the_payload_carries_the_shared_schedule(trial: Flattening) -> None:
+    """The payload's timesteps and sigmas are the first sample's, and absent sigmas stay absent.
+
+    Training then scores each step with another σ than sampling used, so the first ratio is not 1.
+
+    Usually the sigmas are dropped, or rebuilt from the timesteps.
+    """
+    _on_a_shared_schedule(trial)
+    first = trial.once(_inputs)[0]
+    for table in ("timesteps", "sigmas"):
+        got, expected = getattr(trial.answer, table), getattr(first, table)
+        if not identical(got, expected):
+            raise Violation(f"the payload's {table} are not the samples'", expected=expected, got=got)
+
+
+def _sigmas(timesteps: torch.Tensor, stored: torch.Tensor | None) -> list[float]:
+    return sigmas.table(timesteps.tolist(), None if stored is None else stored.tolist(), 1000)
+
+
+@law("flatten.mixed-schedules", PAIRS)
+def test_mixed_schedules_are_right_or_refused(trial: Flattening) -> None:
+    """Samples with different schedules are refused, or each pair's own σ and σ′ can be recovered.
+
+    Otherwise a pair is scored with another sample's σ, as happens when resolutions are mixed.
+
+    Usually the table of sample 0 is sent for the whole batch, and the others are never compared with it.
+    """
+    relevant(trial.once(_is_valid) and trial.case.differs != "nothing")
+    if trial.declined():
+        return
+    payload = trial.answer
+    for pair, rollout, step, name in _with_sources(trial):
+        got = None if pair.sigmas is None else [float(sigma) for sigma in pair.sigmas]
+        if got is None and payload.timesteps is not None and pair.timestep in payload.timesteps.tolist():
+            at = payload.timesteps.tolist().index(pair.timestep)
+            got = _sigmas(payload.timesteps, payload.sigmas)[at : at + 2]
+        own = _sigmas(rollout.timesteps, rollout.sigmas)[step : step + 2]
+        if got is None or not torch.allclose(torch.tensor(got), torch.tensor(own), rtol=1e-6):
+            told = "σ {:.4g}, σ′ {:.4g}".format
+            raise Violation(
+                f"mixed schedules were accepted, and {name} has lost its own σ and σ′",
+                expected=f"a refusal, or {told(*own)}",
+                got=told(*got) if got else "a timestep that is not in the payload's table",
+            )
+
+
+@law("flatten.guards", PAIRS)
+def test_a_batch_without_pairs_is_refused(trial: Flattening) -> None:
+    """A batch that yields no pair is refused, and so is a missing step selection under `refuse`.
+
+    A run that trains on nothing looks healthy and learns nothing.
+
+    Usually the guard went when the converter was rewritten.
+    """
+    batch = trial.case.selections, trial.case.timesteps
+    objection = oracle.forbidden(*batch, trial.policy(Flatten))
+    relevant(objection and not oracle.malformed(*batch))
+    trial.must_refuse(str(objection))
+
+
+@law("flatten.clear-errors", PAIRS, should=True)
+def test_malformed_batches_are_refused_clearly(trial: Flattening) -> None:
+    """No samples, or a step out of range, is refused and not crashed on.
+
+    An IndexError from deep in the converter costs an hour where a sentence would do.
+
+    Usually `samples[0]` or `latents[steps]` is read before anything is checked.
+    """
+    objection = oracle.malformed(trial.case.selections, trial.case.timesteps)
+    relevant(objection)
+    trial.must_refuse(str(objection))

@@ -1,0 +1,110 @@
+"""Classifier-free guidance."""
+
+from __future__ import annotations
+
+from trainconform.contract.cases.diffusion import CombineCase, TrainCase
+from trainconform.contract.lazy import torch
+from trainconform.contract.policies import Guidance
+from trainconform.fixtures.engine.checks import law
+from trainconform.fixtures.engine.probe import Setup
+from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
+from trainconform.fixtures.models import inputs, tolerance, training
+from trainconform.fixtures.models.rows import check_rows
+from trainconform.fixtures.probes.guidance import COMBINED, IN_THE_LOOP, Runs, sides
+from trainconform.reference import guidance as oracle
+
+Looping = Trial[TrainCase, Runs]
+
+
+def _no_joint_batch(setup: Setup) -> str | None:
+    return "the trainer declares no joint batch" if setup.policy(Guidance).joint_order == "none" else None
+
+
+def _is_joint(trial: Looping) -> bool:
+    return trial.case.joint and trial.case.scale > 1
+
+
+@law("guidance.formula", COMBINED)
+def test_guidance_follows_the_formula(trial: Trial[CombineCase, torch.Tensor]) -> Remark:
+    """out = neg + s·(pos − neg), rescaled to the norm of pos where the policy says so.
+
+    Training scores another velocity than sampling used, and pushes the policy towards it.
+
+    Usually the sides are swapped, the wrong scale wins, or the norm is taken along another axis.
+    """
+    case, (positive, negative) = trial.case, sides(trial.case)
+    relevant(not case.cancels)
+    settings = case.guidance_scale, case.true_cfg_scale, trial.policy(Guidance)
+    exact = oracle.combine(positive.double(), negative.double(), *settings)
+    comparison = tolerance.compare(trial.answer, exact, oracle.combine(positive, negative, *settings))
+    if not comparison.holds:
+        raise comparison.violation("the guided velocity is not the formula's")
+    return comparison.remark()
+
+
+@law("guidance.joint-order", IN_THE_LOOP, unless=_no_joint_batch)
+def test_a_joint_batch_holds_one_side_then_the_other(trial: Looping) -> None:
+    """A joint batch holds all of one side, then all of the other, each row with its own mask.
+
+    Cutting the output in two then mixes the sides, and guides towards the negative prompt.
+
+    Usually the rows are interleaved, or one side's mask is used for both.
+    """
+    relevant(_is_joint(trial))
+    case, order = trial.case, trial.policy(Guidance).joint_order
+    relevant(trial.answer.asked.forwards)
+    for given, _ in trial.answer.asked.forwards:
+        pairs = training.pairs_in(case, given["hidden_states"])
+        half = [pair for pair in pairs[: len(pairs) // 2] if pair is not None]
+        if pairs != half * 2 or len(set(half)) < len(half):
+            expected = "each pair once, and then each again in the same order"
+            raise Violation("the model was not given both sides as one batch", expected=expected, got=f"pairs {pairs}")
+        samples = [training.pairs_of(case)[pair][0] for pair in half]
+        own = [inputs.rollout(case.seed, at, case.samples[at].text, "none", True) for at in samples]
+        by_side = {"pos": [r.positive for r in own], "neg": [r.negative for r in own if r.negative]}
+        try:
+            check_rows(given, [text for side in order.split("-") for text in by_side[side]])
+        except Violation as violation:
+            violation.summary = f"the joint batch is not {order}: {violation.summary}"
+            raise
+
+
+@law("guidance.joint-equals-split", IN_THE_LOOP, unless=_no_joint_batch)
+def test_one_joint_forward_equals_two(trial: Looping) -> Remark:
+    """One joint forward equals two separate ones, as seen in the gradient that follows from them.
+
+    Otherwise a switch that is meant only for speed changes what is learned.
+
+    Usually the halves of the output are taken in the wrong order, or padding leaks into the shorter side.
+    """
+    relevant(_is_joint(trial))
+    joint, split = trial.answer
+    assert split is not None
+    summary = "joint guidance differs from split guidance"
+    return training.judge_gradients(trial.setup, trial.case, joint.gradients, summary, against=split.gradients)
+
+
+@law("guidance.missing-negative", IN_THE_LOOP, should=True)
+def test_scale_one_needs_no_negative(trial: Looping) -> Remark:
+    """Scale 1 without negative conditioning trains.
+
+    At scale 1 a sampler computes no negative side, and the run dies on its first step.
+
+    Usually guidance is switched on above scale 0, and not above 1.
+    """
+    relevant(not trial.case.negative and trial.case.scale == 1)
+    summary = "without a negative prompt the gradient is not the unguided one"
+    return training.judge_gradients(trial.setup, trial.case, trial.answer.asked.gradients, summary)
+
+
+@law("guidance.finite", COMBINED, should=True)
+def test_a_vanishing_combination_gives_no_nan(trial: Trial[CombineCase, torch.Tensor]) -> None:
+    """A combined vector of norm zero gives no NaN.
+
+    One NaN spreads to every weight in one step.
+
+    Usually the rescale divides by the norm without an epsilon.
+    """
+    relevant(trial.case.cancels)
+    if not trial.answer.isfinite().all():
+        raise Violation("the guided velocity is not finite", expected="finite values", got="NaN or infinity")

@@ -1,0 +1,229 @@
+"""Variable-length samples to steps, ranks and micro-batches."""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from trainconform.contract.cases.fields import plural
+from trainconform.contract.cases.samples import PackingCase
+from trainconform.contract.policies import Packing
+from trainconform.fixtures.engine.checks import law
+from trainconform.fixtures.engine.probe import Setup
+from trainconform.fixtures.engine.trial import Irrelevant, Remark, Trial, Violation, relevant
+from trainconform.fixtures.probes.packing import PLANS
+from trainconform.fixtures.probes.plans import Plan, Step, picture
+from trainconform.reference import packing as oracle
+
+Packed = Trial[PackingCase, Plan]
+
+
+def _steps(trial: Packed) -> Sequence[Step]:
+    """Whether a refusal or a crash was in order is for `packing.reachable` to say."""
+    if trial.raised or not (steps := trial.answer.steps):
+        raise Irrelevant
+    return steps
+
+
+def _owed(trial: Packed) -> oracle.Owed:
+    return oracle.owed(trial.case, trial.policy(Packing)) if trial.raised else trial.answer.owed
+
+
+def _violation(trial: Packed, step: Step, summary: str, expected: object, got: object) -> Violation:
+    figure = picture(trial.case, _owed(trial), f"Step {step.number}, as packed", step.ranks, step.owed)
+    return Violation(summary, expected=expected, got=got, figures=[figure])
+
+
+def _unless(applies: Callable[[Packing], bool], otherwise: str) -> Callable[[Setup], str | None]:
+    return lambda setup: None if applies(setup.policy(Packing)) else otherwise
+
+
+@law("packing.equal-counts", *PLANS)
+def test_every_rank_runs_as_many_micro_batches(trial: Packed) -> None:
+    """Every rank runs the same number of micro-batches in every step.
+
+    A rank that runs fewer leaves its peers waiting in a collective, and the job hangs.
+
+    Usually each rank packs its own samples and the counts are never compared.
+    """
+    for step in _steps(trial):
+        if len(step.counts) != trial.case.ranks or min(step.counts) != max(step.counts):
+            expected = f"the same count on each of {trial.case.ranks} ranks"
+            raise _violation(trial, step, "ranks run different numbers of micro-batches", expected, step.counts)
+
+
+@law("packing.aligned", *PLANS, unless=_unless(lambda p: p.virtual_pipeline, "the trainer has no virtual pipeline"))
+def test_the_count_fits_the_virtual_pipeline(trial: Packed) -> None:
+    """Under a virtual pipeline, each rank's micro-batch count is a multiple of the group size.
+
+    An interleaved pipeline schedule asserts or hangs on any other count.
+
+    Usually the count is aligned to the ranks alone.
+    """
+    relevant(trial.case.virtual_pipeline > 1)
+    for step in _steps(trial):
+        if any(count % trial.case.group_size for count in step.counts):
+            expected = f"multiples of {trial.case.group_size}"
+            raise _violation(trial, step, "a micro-batch count does not fit the pipeline", expected, step.counts)
+
+
+@law("packing.non-empty", *PLANS)
+def test_no_micro_batch_is_empty(trial: Packed) -> None:
+    """No micro-batch is empty.
+
+    An empty forward crashes or gives NaN, and a rank that skips it misses its collectives.
+
+    Usually the count is aligned by adding empty bins.
+    """
+    for step in _steps(trial):
+        if not all(step.batches):
+            raise _violation(trial, step, "a micro-batch is empty", "at least one sample in each", step.ranks)
+
+
+@law("packing.conserves", *PLANS)
+def test_every_kept_sample_is_placed_once(trial: Packed) -> None:
+    """Every kept sample is placed once, in its own step.
+
+    A repeated sample counts twice, and one in another step is weighed by the wrong step size.
+
+    Usually an index local to the step is taken for a global one, or bins are padded with copies.
+    """
+    for step in _steps(trial):
+        if step.placements > len(step.placed) or step.strangers:
+            expected = f"at most once each: samples {[s for rollout in step.owed.rollouts for s in rollout]}"
+            raise _violation(trial, step, "a sample is repeated or not of this step", expected, step.ranks)
+
+
+@law("packing.whole-rollouts", *PLANS)
+def test_rollouts_are_kept_whole_and_in_order(trial: Packed) -> None:
+    """A rollout is kept or dropped whole, and what a step keeps is a prefix of its rollouts.
+
+    Half a rollout is trained with the weight of a whole one.
+
+    Usually trailing samples are dropped, and not trailing rollouts.
+    """
+    for step in _steps(trial):
+        if not step.is_prefix:
+            expected = f"the first few of the rollouts {step.owed.rollouts}"
+            got = f"samples {sorted(step.placed)}"
+            raise _violation(trial, step, "what was kept is no prefix of whole rollouts", expected, got)
+
+
+@law("packing.cap", *PLANS, unless=_unless(lambda p: p.cap != "unenforced", "the cap is declared unenforced"))
+def test_no_micro_batch_is_over_the_cap(trial: Packed) -> None:
+    """No micro-batch is over the token cap or the static size, but for an oversize sample that sits alone.
+
+    The run dies out of memory on some unlucky batch, hours in.
+
+    Usually bins are balanced after their number was chosen, and their sums are not checked again.
+    """
+    steps, size = _steps(trial), trial.case.micro_batch_size
+    cap, length = trial.answer.owed.cap, trial.case.lengths.__getitem__
+    for step in steps:
+        if size is not None:
+            if max(sizes := list(map(len, step.batches)), default=0) > size:
+                raise _violation(trial, step, "a micro-batch is too large", f"at most {size} samples", sizes)
+        elif not step.strangers:
+            for batch in step.batches:
+                if sum(map(length, batch)) > cap and (len(batch) > 1 or trial.policy(Packing).cap == "hard"):
+                    sums = f"sums {[sum(map(length, batch)) for batch in step.batches]}"
+                    raise _violation(trial, step, "a micro-batch is over the cap", f"at most {cap} tokens", sums)
+
+
+@law("packing.reachable", *PLANS)
+def test_a_schedule_comes_back_where_one_exists(trial: Packed) -> None:
+    """A schedule comes back whenever the policy lets one exist, and a refusal where it cannot.
+
+    The job dies in mid-run, on the first batch whose samples are all long.
+
+    Usually the count is rounded up past the number of samples, and nothing is dropped to reach it.
+    """
+    owed = _owed(trial)
+    if trial.raised and not owed.may_refuse:
+        verb = "refused" if trial.raised.refusal else "crashed"
+        kept = ", ".join(f"the first {plural(s.keep, 'rollout')} of step {at}" for at, s in enumerate(owed.steps[:4]))
+        violation = trial.unanswered(f"a schedule exists, but the trainer {verb}", f"a schedule that keeps {kept}")
+        example = oracle.example(trial.case, owed, owed.steps[0])
+        violation.figures = [picture(trial.case, owed, "A schedule that exists for step 0", example, owed.steps[0])]
+        raise violation
+    if trial.raised or owed.must_refuse:
+        trial.must_refuse(owed.must_refuse or "an input that it may refuse")
+    elif (got := sum(bool(step.placed) for step in trial.answer.steps)) < len(owed.steps):
+        raise Violation("a whole step came back without samples", expected=plural(len(owed.steps), "step"), got=got)
+
+
+@law("packing.minimal-drop", *PLANS)
+def test_no_more_is_dropped_than_alignment_needs(trial: Packed) -> Remark | None:
+    """The kept prefix is the longest that can be aligned, and nothing is dropped on the static path.
+
+    Every dropped rollout was generated and rewarded for nothing.
+
+    Usually the sample count is floored to a multiple, where splitting bins would have kept all.
+    """
+    remark = None
+    for step in _steps(trial):
+        total = len(step.owed.rollouts)
+        if step.kept < total:
+            least = step.owed.keep if oracle.may_drop(trial.policy(Packing)) else total
+            if step.kept < least:
+                expected = f"at least {least} of {total} rollouts kept"
+                raise _violation(trial, step, "more rollouts were dropped than needed", expected, step.kept)
+            remark = Remark(total - step.kept, f"lawful, but a step keeps only {step.kept} of {total} rollouts")
+    return remark
+
+
+@law(
+    "packing.step-size",
+    *PLANS,
+    unless=_unless(lambda p: p.reports_step_size and p.planner == "central", "the packer reports no step size"),
+)
+def test_the_step_size_counts_the_kept_rollouts(trial: Packed) -> None:
+    """The step size reported for loss scaling is the number of rollouts kept.
+
+    After a drop the loss is divided by too much, so the gradient shrinks.
+
+    Usually the configured batch size is reported, whatever was dropped.
+    """
+    for step in _steps(trial):
+        if step.is_prefix and step.size != step.kept:
+            raise _violation(trial, step, "the reported step size is not what was kept", step.kept, step.size)
+
+
+@law("packing.announces-drop", *PLANS, unless=_unless(oracle.may_drop, "the packer never drops to align"))
+def test_a_drop_to_align_is_announced(trial: Packed) -> None:
+    """A warning appears when rollouts are dropped to align, and only then.
+
+    Most of a batch can go unnoticed, step after step.
+
+    Usually the drop is logged at debug level, or the warning has no condition.
+    """
+    short = [step for step in _steps(trial) if step.kept < len(step.owed.rollouts)]
+    if short and not trial.warnings:
+        raise _violation(trial, short[0], "rollouts were dropped in silence", "a warning", "none")
+    # Leftover rollouts and oversize samples are other fair reasons to warn.
+    if trial.warnings and not (short or trial.answer.owed.leftover or trial.answer.owed.oversize):
+        raise Violation("a warning came though nothing was dropped", expected="no warning", got=trial.warnings[0])
+
+
+@law(
+    "packing.actionable-refusal",
+    *PLANS,
+    should=True,
+    unless=_unless(lambda p: p.batching == "dynamic" and p.planner == "central", "it aligns no steps centrally"),
+)
+def test_an_unreachable_alignment_is_explained(trial: Packed) -> None:
+    """An alignment that cannot be reached is a `ValueError` that gives the step, the sample count and `align`.
+
+    Without those numbers an operator cannot tell which setting to change.
+
+    Usually it is a bare assertion.
+    """
+    if not (raised := trial.raised):
+        raise Irrelevant
+    owed = _owed(trial)
+    stuck = [(at, step) for at, step in enumerate(owed.steps) if not step.keep]
+    relevant(stuck and not (owed.oversize and trial.policy(Packing).cap == "hard"))
+    numbers = set(map(int, re.findall(r"\d{1,9}", raised.message)))
+    told = any({at, at + 1} & numbers and set(accumulate(map(len, step.rollouts))) & numbers for at, step in stuck)
+    if not (raised.refusal and raised.value_error and told and owed.align in numbers):
+        expected = f"a ValueError that gives step {stuck[0][0]}, its sample count, and the alignment {owed.align}"
+        raise trial.unanswered("the refusal does not tell what to change", expected)

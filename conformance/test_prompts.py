@@ -1,0 +1,149 @@
+"""The K-repeat sampler."""
+
+from collections import Counter
+
+from trainconform.contract.cases.fields import runs
+from trainconform.contract.cases.samples import PromptsCase
+from trainconform.contract.policies import Prompts
+from trainconform.fixtures.engine.checks import law
+from trainconform.fixtures.engine.probe import Setup
+from trainconform.fixtures.engine.trial import Trial, Violation, relevant
+from trainconform.fixtures.probes.layouts import layout
+from trainconform.fixtures.probes.prompts import BAD_REPEATS, BATCHES, LOADER, SHORT_DATA, Batch, Draws, Loaded
+from trainconform.reference import prompts as oracle
+from trainconform.reports.figures import Layout
+
+Drawing = Trial[PromptsCase, Draws]
+
+
+def _indices(batches: list[Batch]) -> list[list[int]]:
+    return [batch.indices for batch in batches]
+
+
+def _drawn(trial: Drawing) -> list[list[int]]:
+    relevant(not oracle.forbidden(trial.case, trial.policy(Prompts)))
+    return _indices(trial.answer.ranks)
+
+
+def _picture(trial: Drawing, draws: Draws) -> list[Layout]:
+    case, ranks = trial.case, _indices(draws.ranks)
+    counts = Counter(prompt for own in ranks for prompt in own)
+
+    def fault(prompt: int, own: list[int]) -> str | None:
+        if not 0 <= prompt < case.prompts:
+            return "invalid"
+        if counts[prompt] > case.repeats:
+            return "repeated"
+        return "split" if trial.policy(Prompts).placement == "one-rank" and own.count(prompt) < counts[prompt] else None
+
+    return [layout("Prompts by rank", [[own] for own in ranks], fault=fault)]  # type: ignore[arg-type]
+
+
+def _violation(trial: Drawing, summary: str, expected: object, got: object) -> Violation:
+    return Violation(summary, expected=expected, got=got, figures=_picture(trial, trial.answer))
+
+
+def _scattered(setup: Setup) -> str | None:
+    return "groups are declared scattered" if setup.policy(Prompts).placement == "scattered" else None
+
+
+@law("prompts.batch-size", BATCHES)
+def test_every_rank_gets_a_full_batch(trial: Drawing) -> None:
+    """Every rank gets B valid indices.
+
+    A rank with a short batch runs fewer forwards, and the others wait for it.
+
+    Usually a slice runs past the end of the drawn prompts.
+    """
+    ranks, case = _drawn(trial), trial.case
+    if any(len(own) != case.batch_size or not all(0 <= prompt < case.prompts for prompt in own) for own in ranks):
+        expected = f"{case.batch_size} indices below {case.prompts} on each rank"
+        raise _violation(trial, "a rank's batch is short, long or out of range", expected, ranks)
+
+
+@law("prompts.repeats", BATCHES)
+def test_every_prompt_comes_k_times(trial: Drawing) -> None:
+    """Over all ranks there are W·B/k different prompts, each exactly k times.
+
+    Groups of another size skew the advantages, and duplicates across ranks shrink the real batch.
+
+    Usually prompts are drawn with replacement, or each rank shuffles with its own seed.
+    """
+    counts = tuple(Counter(prompt for own in _drawn(trial) for prompt in own).values())
+    expected = (trial.case.repeats,) * oracle.distinct_prompts(trial.case)
+    if counts != expected:
+        raise _violation(trial, "prompts do not come k times each", f"counts {runs(expected)}", runs(counts))
+
+
+@law("prompts.one-rank", BATCHES, unless=_scattered)
+def test_a_group_stays_on_one_rank(trial: Drawing) -> None:
+    """Under `one-rank`, all k repeats of a prompt are on the same rank.
+
+    A rank normalises rewards over a part of the group, and a part of one gets no advantage at all.
+
+    Usually the repeats are shuffled before they are dealt to the ranks.
+    """
+    relevant(trial.case.ranks > 1 and trial.case.repeats > 1)
+    ranks = _drawn(trial)
+    if max(Counter(prompt for own in ranks for prompt in set(own)).values(), default=0) > 1:
+        raise _violation(trial, "a prompt's group is split across ranks", "each prompt on one rank", ranks)
+
+
+@law("prompts.deterministic", BATCHES)
+def test_seed_and_epoch_decide_the_batch(trial: Drawing) -> None:
+    """Seed and epoch decide the batch, whatever each rank's global random state, and tags give the epoch.
+
+    Ranks disagree on the draw, and a resumed run sees other data.
+
+    Usually the global generator is used.
+    """
+    ranks, again = _drawn(trial), _indices(trial.answer.again)
+    if ranks != again:
+        raise _violation(trial, "the same seed and epoch gave another batch", ranks, again)
+    tags = {tag for batch in trial.answer.ranks for tag in batch.tags}
+    if tags - {trial.case.epoch}:
+        raise _violation(trial, "the epoch tags do not give the epoch", trial.case.epoch, sorted(tags))
+
+
+@law("prompts.varies", BATCHES)
+def test_the_batch_changes_with_epoch_and_seed(trial: Drawing) -> None:
+    """The batch changes with the epoch and with the seed.
+
+    The run trains on the same few prompts for ever.
+
+    Usually the epoch never reaches the generator's seed.
+    """
+    prompts = {prompt for own in _drawn(trial) for prompt in own}
+    for changed, other in [("epoch", trial.answer.next_epoch), ("seed", trial.answer.next_seed)]:
+        relevant(other)
+        if {prompt for batch in other or [] for prompt in batch.indices} == prompts:
+            raise _violation(trial, f"another {changed} gave the same prompts", "other prompts", sorted(prompts))
+
+
+@law("prompts.guards", SHORT_DATA, BAD_REPEATS)
+def test_impossible_settings_are_refused(trial: Drawing) -> None:
+    """It refuses k below `min_repeats`, N < W·B/k, a k that does not divide W·B, and under `one-rank` B.
+
+    A short dataset leaves a rank empty, and the job hangs or trains on nothing.
+
+    Usually a slice past the end silently gives fewer prompts.
+    """
+    objection = oracle.forbidden(trial.case, trial.policy(Prompts))
+    relevant(objection)
+    trial.must_refuse(str(objection), figures=lambda draws: _picture(trial, draws))
+
+
+@law("prompts.prefetch", LOADER, should=True)
+def test_a_loader_gives_each_epoch_its_own_batch(trial: Trial[PromptsCase, Loaded]) -> None:
+    """In a real `DataLoader` with the declared number of workers, epoch e trains on epoch e's batch.
+
+    The first batch is trained several times, and every later one comes late.
+
+    Usually the loader fetches ahead of `set_epoch`, and the batches carry no tag to tell.
+    """
+    direct, loaded = map(_indices, trial.answer)
+    if loaded != direct:
+        picture = layout("Prompts by epoch, as loaded", [[sorted(set(own))] for own in loaded], row_label="epoch")
+        raise Violation(
+            "the loader gave an epoch another epoch's batch", expected=direct, got=loaded, figures=[picture]
+        )

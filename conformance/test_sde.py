@@ -1,0 +1,92 @@
+"""The log-probability of one denoising step."""
+
+from __future__ import annotations
+
+from trainconform.contract.cases.diffusion import SdeCase
+from trainconform.contract.lazy import torch
+from trainconform.contract.policies import Sde
+from trainconform.fixtures.engine.checks import law
+from trainconform.fixtures.engine.trial import Remark, Trial, relevant
+from trainconform.fixtures.models import tolerance
+from trainconform.fixtures.probes.sde import STEPS, Scores, step_of
+from trainconform.reference import sde as oracle
+
+Scoring = Trial[SdeCase, Scores]
+
+
+def _oracle(trial: Scoring) -> tuple[torch.Tensor, torch.Tensor, float]:
+    """The log-probs in fp64 and in fp32, and the narrowest Gaussian among them."""
+    (step, y), policy = step_of(trial.case), trial.policy(Sde)
+    log_probs, narrowest = [], 1.0
+    for dtype in (torch.float64, torch.float32):
+        for row, at in enumerate(step.steps):
+            x, v = step.latent[row].to(dtype), step.velocity[row].to(dtype)
+            mean, d = oracle.transition(x, v, step.sigmas.tolist(), at, step.noise_level, policy)
+            log_probs.append(oracle.log_prob(y[row].to(dtype), mean, d, policy).double())
+            narrowest = narrowest if policy.kernel == "cps" else min(narrowest, d)
+    exact, rounded = torch.stack(log_probs).chunk(2)
+    return exact, rounded, narrowest
+
+
+def _judge(trial: Scoring, got: torch.Tensor, against: torch.Tensor | None, summary: str) -> Remark:
+    exact, rounded, _ = trial.once(_oracle)
+    comparisons = [tolerance.compare(got, exact, rounded, against=against, least_scale=1)]
+    if got.shape == exact.shape and (against is None or against.shape == exact.shape):
+        # Row by row too: one row's large log-prob would hide another's error.
+        comparisons += [
+            tolerance.compare(
+                got[r], exact[r], rounded[r], against=None if against is None else against[r], least_scale=1
+            )
+            for r in range(len(exact))
+        ]
+    return _conclude(tolerance.worst(comparisons), summary, exact if against is None else against, got)
+
+
+def _conclude(comparison: tolerance.Comparison, summary: str, expected: torch.Tensor, got: torch.Tensor) -> Remark:
+    if not comparison.holds:
+        violation = comparison.violation(summary)
+        violation.expected, violation.got = (
+            ", ".join(f"{value:.7g}" for value in values.flatten()[:8].tolist()) + f" of shape {tuple(values.shape)}"
+            for values in (expected, got)
+        )
+        raise violation
+    return comparison.remark()
+
+
+@law("sde.log-prob", STEPS)
+def test_the_log_prob_is_the_declared_kernel(trial: Scoring) -> Remark:
+    """The log-probability equals the declared kernel at every step, σ = 1 included.
+
+    The ratio compares two different densities, and the gradient is scaled wrongly from step to step.
+
+    Usually a factor of the drift is lost, the sum is taken for the mean, or σ = 1 divides by zero.
+    """
+    return _judge(trial, trial.answer.batch, None, f"the log-prob is not the {trial.policy(Sde).kernel} kernel's")
+
+
+@law("sde.batched", STEPS)
+def test_a_batch_equals_its_rows(trial: Scoring) -> Remark:
+    """A batch at different steps equals its rows one by one.
+
+    Flat micro-batches mix steps, so most pairs are scored with another pair's σ.
+
+    Usually the step is looked up for the first row only.
+    """
+    relevant(len(trial.case.steps) > 1)
+    return _judge(trial, trial.answer.batch, trial.answer.rows, "a row's log-prob changes when it is batched")
+
+
+@law("sde.on-policy", STEPS, unless=lambda setup: None if setup.has("sample") else "the trainer does not sample")
+def test_scoring_a_sample_gives_its_log_prob_back(trial: Scoring) -> Remark:
+    """Scoring the stored latent gives the sampled log-prob back, so that the first ratio is 1.
+
+    With a narrow clip range, pairs are clipped before any update has been made.
+
+    Usually the latent is cast down after its log-prob was taken, or the two sides use different formulas.
+    """
+    sampled, rescored = trial.answer.sampled, trial.answer.rescored
+    assert sampled is not None and rescored is not None
+    # Rounding the stored latent moves y − μ by about one ulp, against a spread of d.
+    margin = tolerance.FP32._replace(floor=max(tolerance.FP32.floor, tolerance.FP32_EPS / trial.once(_oracle)[2]))
+    comparison = tolerance.compare(rescored, sampled.double(), sampled, margin, least_scale=1)
+    return _conclude(comparison, "the stored latent scores differently than when it was sampled", sampled, rescored)
