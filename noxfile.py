@@ -1,0 +1,92 @@
+"""`nox -s conformance [-- RUN OPTIONS]` certifies a trainer. `nox -l` lists the other sessions."""
+
+import hashlib
+import os
+import re
+import sys
+from pathlib import Path
+
+import nox
+
+# What the trainers pin. The package itself has low floors.
+TORCH = "torch==2.13.0"
+DIFFUSERS = "diffusers==0.37.0"
+
+ROOT = Path(__file__).parent.resolve()
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+
+nox.needs_version = ">=2024.4.15"
+nox.options.sessions = ["conformance"]
+nox.options.reuse_venv = "yes"
+
+
+def has_own_environment(session: nox.Session) -> bool:
+    return session.venv_backend != "none"
+
+
+def set_up(
+    session: nox.Session, *requirements: str, extra: str = "", pins: tuple[str, ...] = (TORCH, DIFFUSERS)
+) -> None:
+    """Install this checkout, once for each list of requirements. With --no-venv, install nothing."""
+    if not has_own_environment(session):
+        session.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+        return
+    wanted = [*pins, *requirements, "-e", f"{ROOT}[{extra}]" if extra else str(ROOT)]
+    digest = hashlib.sha256(repr([wanted, PROJECT]).encode()).hexdigest()
+    stamp = Path(session.virtualenv.location, "installed.sha256")
+    if not stamp.exists() or stamp.read_text() != digest:
+        if session.run_install("python", "-m", "pip", "install", *wanted, silent=True) is not None:
+            stamp.write_text(digest)
+
+
+def add_missing_dependencies(session: nox.Session) -> None:
+    """In a fork's own environment: add what is absent, and leave every version that it has."""
+    names = {re.split(r"[^\w-]", line)[0]: line for line in PROJECT["dependencies"]}
+    if sys.version_info >= (3, 11):
+        del names["tomli"]
+    script = (
+        "import sys, importlib.metadata as m; print(*(n for n in sys.argv[1:] if not any(m.distributions(name=n))))"
+    )
+    absent = str(session.run("python", "-c", script, *names, silent=True, log=False, stderr=None) or "").split()
+    if absent:
+        session.run_install("python", "-m", "pip", "install", *(names[name] for name in absent))
+
+
+@nox.session
+def conformance(session: nox.Session) -> None:
+    """Certify a trainer: the reference, or the one that the options after -- name."""
+    set_up(session)
+    if not has_own_environment(session):
+        add_missing_dependencies(session)
+    session.chdir(session.invoked_from)
+    session.run("python", "-m", "trainconform", "run", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The project's own tests."""
+    set_up(session, extra="test")
+    session.run("python", "-m", "pytest", "-n", "2", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff, on all code."""
+    if has_own_environment(session):
+        session.install("ruff==0.17.8")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy, on the source."""
+    set_up(session, "mypy==2.5.0")
+    session.run("mypy")
+
+
+@nox.session
+def benchmarks(session: nox.Session) -> None:
+    """Speed and memory, as ratios to one import of torch and the model. Needs $TRAINCONFORM_CHECKOUTS."""
+    set_up(session, extra="test")
+    session.run("python", "-m", "pytest", "benchmarks", *session.posargs)

@@ -1,0 +1,45 @@
+"""`trainconform checks`"""
+
+from argparse import Namespace
+from collections.abc import Iterable
+
+from trainconform.conformance import all_laws
+from trainconform.contract.laws import Law
+from trainconform.contract.policies import CONTRACTS, choices
+from trainconform.reports.terminal import Terminal
+from trainconform.runner.settings import Settings, find_settings
+from trainconform.runner.stages import Stage, home_stage, select, stages
+
+
+def _list(terminal: Terminal, laws: Iterable[Law]) -> None:
+    for law in laws:
+        terminal.say(f"{law.id:<28} {law.level:<6} {home_stage(law, 'cpu')}  {law.statement}")
+
+
+def _explain(terminal: Terminal, law: Law, known: Iterable[Stage]) -> None:
+    terminal.say(f"{law.id} ({law.level})", "bold")
+    own = ", ".join(stage.name for stage in known if law in stage.laws)
+    for label, text in [("law", law.statement), ("cost", law.cost), ("cause", law.cause), ("stages", own)]:
+        terminal.say(f"  {label:<10}{text}")
+
+
+def main(args: Namespace) -> int:
+    file, terminal = find_settings(None), Terminal()
+    known = stages(file.load() if file else Settings()).values()
+    if args.id is None:
+        _list(terminal, all_laws().values())
+        terminal.say("")
+        for stage in known:
+            terminal.say(
+                f"{stage.name:<28} {stage.device:<6} {len(stage.laws):>2} laws, about {stage.seconds()} s, "
+                f"labels: {', '.join(stage.labels) or 'none'}"
+            )
+        return 0
+    laws = select([args.id])
+    if args.id in CONTRACTS:
+        _list(terminal, laws)
+    else:
+        _explain(terminal, laws[0], known)
+    for name, values in choices(laws[0].contract).items():
+        terminal.say(f"  {'policy':<10}{laws[0].contract}.{name} = {values}")
+    return 0

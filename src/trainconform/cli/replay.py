@@ -1,0 +1,71 @@
+"""`trainconform replay`"""
+
+from argparse import Namespace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from trainconform.conformance import all_laws
+from trainconform.contract.errors import UsageError, unknown
+from trainconform.fixtures.engine.shrink import codec
+from trainconform.reports.model import EXIT_STATUS, SavedCase
+from trainconform.reports.terminal import Terminal
+from trainconform.runner.certify import Certification
+from trainconform.runner.files import first_problem, read_case
+from trainconform.runner.journal import Order
+from trainconform.runner.settings import Settings, checked_policy
+from trainconform.runner.target import Target, choose_target, existing_folder
+
+
+def described(saved: SavedCase, path: Path) -> str:
+    """The case in words, once it is known to be one that this version can run."""
+    if saved.law not in all_laws():
+        raise UsageError(f"{path}: {unknown('law', saved.law, all_laws())}")
+    probes = {probe.name: probe for probe in all_laws()[saved.law].probes}
+    if saved.probe not in probes:
+        raise UsageError(f"{path}: {unknown('probe', saved.probe, probes)}")
+    try:
+        return str(codec(probes[saved.probe].case_type).validate_python(saved.case))
+    except ValidationError as error:
+        raise UsageError(f"{path} holds no valid case: {first_problem(error)}") from None
+
+
+def _target(args: Namespace, saved: SavedCase) -> Target:
+    source = None if args.source is None else existing_folder(args.source, Path.cwd())
+    try:
+        base = existing_folder(saved.base, Path.cwd())
+    except UsageError:
+        base = Path.cwd()
+    # The saved trainer stands in for settings, so the command line overrides it in the same way.
+    as_saved = Settings(adapter=saved.adapter, source=None if args.adapter == "reference" else saved.source)
+    if source is not None and saved.adapter == "reference":
+        as_saved = Settings()
+    try:
+        return choose_target(args.adapter, source, as_saved, base)
+    except UsageError as error:
+        raise UsageError(f"{error}. If the case was saved elsewhere, give --source or --adapter") from None
+
+
+def main(args: Namespace) -> int:
+    saved = read_case(args.case)
+    case = described(saved, args.case)
+    order = Order(
+        target=_target(args, saved),
+        laws=[saved.law],
+        device=saved.device,
+        timeout=args.timeout,
+        overrides=dict(checked_policy(key, value) for key, value in saved.policies.items()),
+        stand_ins=saved.stand_ins,
+        replay=saved,
+    )
+    terminal = Terminal()
+    terminal.say(f"Replaying {saved.law} on {Path(order.target.adapter).name}: {case}")
+    certification = Certification(order, strict=saved.strict)
+    report = certification.run()
+    terminal.findings(report)
+    (check,) = (check for check in report.checks if check.id == saved.law)
+    if check.outcome in ("passed", "not-applicable"):
+        terminal.say(f"{check.outcome.upper()} {check.id}: {check.message or 'the law holds on this case'}")
+    if certification.interrupted:
+        raise KeyboardInterrupt
+    return EXIT_STATUS[report.verdict]

@@ -1,0 +1,118 @@
+"""`trainconform run`"""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from trainconform.conformance import all_laws
+from trainconform.contract.errors import UsageError, unknown
+from trainconform.fixtures.ranks.launch import torchrun_variables
+from trainconform.reports.model import EXIT_STATUS
+from trainconform.reports.terminal import Terminal
+from trainconform.runner import output, torchrun
+from trainconform.runner.certify import Certification
+from trainconform.runner.journal import Order
+from trainconform.runner.settings import Settings, SettingsFile, checked_policy, find_settings
+from trainconform.runner.stages import select, stages
+from trainconform.runner.supervisor import default_workers
+from trainconform.runner.target import Target, choose_target, existing_folder, recognise
+
+
+def _override(assignment: str) -> tuple[str, object]:
+    key, equals, text = assignment.partition("=")
+    if not equals:
+        raise UsageError(f"--set takes CONTRACT.POLICY=VALUE, not {assignment!r}")
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text
+    return checked_policy(key.strip(), value)
+
+
+def _settings(args: Namespace, source: Path | None) -> tuple[Settings, SettingsFile | None]:
+    file = find_settings(source)
+    settings = file.load() if file else Settings()
+    # A fork's policies and known failures say nothing of the reference trainer.
+    if args.adapter == "reference" and settings.adapter not in (None, "reference"):
+        return Settings(), None
+    return settings, file
+
+
+def _order(args: Namespace, settings: Settings, target: Target) -> Order:
+    laws, device, effort = tuple(all_laws().values()), args.device, args.effort
+    if args.select is not None:
+        laws = select(filter(None, (name.strip() for names in args.select for name in names.split(","))))
+    known = stages(settings)
+    if args.stage is not None:
+        if args.stage not in known:
+            raise UsageError(unknown("stage", args.stage, known))
+        stage = known[args.stage]
+        if device not in (None, stage.device):
+            raise UsageError(f"the stage {stage.name} runs on {stage.device}, not on {device}")
+        laws, device, effort = (tuple(law for law in laws if law in stage.laws), stage.device, effort or stage.effort)
+    if not laws:
+        raise UsageError("the selection is empty")
+    return Order(
+        target=target,
+        laws=[law.id for law in laws],
+        device=device or "cpu",
+        seed=args.seed,
+        effort=effort or "standard",
+        timeout=args.timeout,
+        overrides=settings.policies | dict(map(_override, args.set)),
+        stand_ins=settings.stand_ins,
+        scenarios=settings.scenarios,
+        launch=torchrun_variables(),
+    )
+
+
+def _announcement(order: Order, file: SettingsFile | None) -> str:
+    target = order.target
+    if target.adapter == "reference":
+        hint = f" This folder looks like {own}: add --source . for it." if (own := recognise(Path.cwd())) else ""
+        return f"Certifying the built-in reference trainer, not your code, on {order.device}.{hint}"
+    settings = f", with the settings in {file.path}" if file else ""
+    place = target.source or "the current environment"
+    return f"Certifying {Path(target.adapter).name} in {place} on {order.device}{settings}"
+
+
+def main(args: Namespace) -> int:
+    launch = torchrun_variables()
+    leads = launch is None or launch["RANK"] == "0"
+    if leads:
+        output.set_aside(args.out)
+    source = None if args.source is None else existing_folder(args.source, Path.cwd())
+    settings, file = _settings(args, source)
+    order = _order(args, settings, choose_target(args.adapter, source, settings, file.path.parent if file else None))
+    if launch is None:
+        return _certify(args, order, settings, file)
+    return (
+        torchrun.lead(launch, lambda: _certify(args, order, settings, file))
+        if leads
+        else torchrun.follow(launch, order)
+    )
+
+
+def _certify(args: Namespace, order: Order, settings: Settings, file: SettingsFile | None) -> int:
+    output.prepare(args.out)
+    terminal = Terminal()
+    terminal.say(_announcement(order, file))
+    with terminal.progress() as on_progress:
+        certification = Certification(
+            order,
+            workers=default_workers() if args.workers is None else args.workers,
+            strict=args.strict,
+            known_failures=settings.known_failures,
+            drop_warning=settings.drop_warning,
+            on_contract=terminal.contract,
+            on_progress=on_progress,
+        )
+        report = certification.run()
+    report.settings_file = str(file.path) if file else None
+    output.write(args.out, report, certification.cases)
+    terminal.findings(report)
+    terminal.say(f"Report: {args.out / 'report.html'}")
+    terminal.verdict(report)
+    if certification.interrupted:
+        raise KeyboardInterrupt
+    return EXIT_STATUS[report.verdict]

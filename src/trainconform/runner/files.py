@@ -1,0 +1,70 @@
+"""Reads the files that users hand in, and says plainly what is wrong with one."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from trainconform.contract.errors import UsageError
+from trainconform.contract.limits import MAX_FILE_BYTES
+from trainconform.reports.model import Report, SavedCase
+
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a BOM as Windows tools write it, with any line ending."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
+    try:
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    draft.replace(path)
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    place = ".".join(map(str, problem["loc"]))
+    return (f"{place}: " if place else "") + problem["msg"].removeprefix("Value error, ")
+
+
+def _read(path: Path, model: type[Stored], noun: str, landmark: str) -> Stored:
+    try:
+        data = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not a {noun}: it is cut off, or not JSON ({error})") from None
+    schema = data.get("schema") if isinstance(data, dict) else None
+    if type(schema) is int and schema > 1:
+        raise UsageError(f"{path} has schema {schema}, which is newer than this trainconform; upgrade to read it")
+    if type(schema) is not int or landmark not in data:
+        raise UsageError(f"{path} is not a trainconform {noun}")
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise UsageError(f"{path} is not a valid {noun}: {first_problem(error)}") from None
+
+
+def read_report(path: Path) -> Report:
+    """From `report.json`, or from the folder that holds it."""
+    return _read(path / "report.json" if path.is_dir() else path, Report, "report", "checks")
+
+
+def read_case(path: Path) -> SavedCase:
+    return _read(path, SavedCase, "case file", "case")

@@ -1,0 +1,94 @@
+"""The folder through which the supervisor and its workers talk. Files outlive a worker that dies."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field
+
+from trainconform.contract.scenario import Scenario
+from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.engine.results import Sweep
+from trainconform.reports.base import Plain
+from trainconform.reports.model import Device, Effort, SavedCase
+from trainconform.runner.files import write_text
+from trainconform.runner.target import Target
+
+Entry = TypeVar("Entry", bound=BaseModel)
+ORDER_VARIABLE = "TRAINCONFORM_JOURNAL"
+
+
+class Order(BaseModel):
+    """What the workers are to do."""
+
+    target: Target
+    laws: list[str]
+    device: Device = "cpu"
+    seed: int = 0
+    effort: Effort = "standard"
+    timeout: float = 60
+    overrides: dict[str, Any] = Field(default_factory=dict)
+    stand_ins: list[str] = Field(default_factory=list)
+    scenarios: list[Scenario] = Field(default_factory=list)
+    replay: SavedCase | None = None
+    launch: dict[str, str] | None = None
+
+    def options(self) -> Options:
+        return Options(
+            self.seed, self.effort, self.overrides, self.stand_ins, self.scenarios, self.timeout, True, self.launch
+        )
+
+
+class Loaded(BaseModel):
+    """What a worker learned by loading the adapter."""
+
+    error: Plain | None = None
+    name: str = ""
+    contracts: list[str] = Field(default_factory=list)
+    packages: list[str] = Field(default_factory=list)
+    roots: list[tuple[Path, Path]] = Field(default_factory=list)
+    source: Path | None = None
+    adapter_files: list[Path] = Field(default_factory=list)
+    stand_ins: list[str] = Field(default_factory=list)
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.heartbeat = folder / "heartbeat"
+        self._parsed: dict[str, tuple[bytes, Any]] = {}
+
+    def _read(self, name: str, model: type[Entry]) -> Entry | None:
+        """The supervisor asks many times a second, so a file is parsed only when it has changed."""
+        try:
+            data = (self.folder / name).read_bytes()
+        except FileNotFoundError:
+            return None
+        if name not in self._parsed or self._parsed[name][0] != data:
+            self._parsed[name] = data, model.model_validate_json(data)
+        entry: Entry = self._parsed[name][1]
+        return entry
+
+    def _file(self, probe: str, suffix: str) -> Path:
+        return self.folder / (probe.replace("/", ".") + suffix)
+
+    def traceback_file(self, probe: str) -> Path:
+        """Where faulthandler writes if the worker hangs or crashes."""
+        return self._file(probe, ".traceback")
+
+    def write_order(self, order: Order) -> None:
+        write_text(self.folder / "order.json", order.model_dump_json(by_alias=True))
+
+    def order(self) -> Order:
+        return Order.model_validate_json((self.folder / "order.json").read_bytes())
+
+    def write_loaded(self, loaded: Loaded) -> None:
+        write_text(self.folder / "loaded.json", loaded.model_dump_json())
+
+    def loaded(self) -> Loaded | None:
+        return self._read("loaded.json", Loaded)
+
+    def write_sweep(self, sweep: Sweep) -> None:
+        write_text(self._file(sweep.probe, ".json"), sweep.model_dump_json())
+
+    def sweep(self, probe: str) -> Sweep | None:
+        return self._read(self._file(probe, ".json").name, Sweep)

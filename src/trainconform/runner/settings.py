@@ -1,0 +1,163 @@
+"""A fork's settings: `trainconform.toml`, or `[tool.trainconform]` in `pyproject.toml`."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError, field_validator
+
+from trainconform.conformance import all_laws
+from trainconform.contract.errors import UsageError, unknown
+from trainconform.contract.policies import CONTRACTS
+from trainconform.contract.scenario import Scenario, Section
+from trainconform.reports.model import Device, Effort
+from trainconform.runner.files import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+
+
+class StageSettings(Section):
+    select: list[str] = Field(default_factory=list)
+    """Contracts or law ids. All, if empty."""
+    device: Device = "cpu"
+    effort: Effort | None = None
+    labels: list[Name] = Field(default_factory=list)
+    seconds: int | None = Field(default=None, ge=1, le=86_400)
+
+
+class Settings(Section):
+    adapter: str | None = Field(default=None, min_length=1)
+    source: str | None = None
+    stand_ins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
+    drop_warning: float = Field(default=0.1, ge=0, le=1)
+    policies: dict[str, Any] = Field(default_factory=dict)
+    known_failures: dict[str, str] = Field(default_factory=dict)
+    scenarios: list[Scenario] = Field(default_factory=list, max_length=256)
+    stages: dict[Name, StageSettings] = Field(default_factory=dict)
+
+    @field_validator("policies", "known_failures", mode="before")
+    @classmethod
+    def _by_dotted_key(cls, value: Any) -> Any:
+        """TOML reads `split.equal = …` as nested tables and `"split.equal" = …` as one key. Both will do."""
+        return dict(_dotted(value)) if isinstance(value, dict) else value
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def checked_policy(key: str, value: object) -> tuple[str, object]:
+    """Validate CONTRACT.POLICY or CONTRACT.MODE.POLICY, and give it with the policy's own spelling."""
+    contract, *middle = key.split(".")
+    if contract not in CONTRACTS:
+        raise UsageError(unknown("contract", contract, CONTRACTS))
+    names = [name for name in CONTRACTS[contract].model_fields if name != "mode"]
+    name = middle.pop().replace("-", "_") if middle else ""
+    if not names:
+        raise UsageError(f"the contract {contract} has no policies")
+    if name not in names or len(middle) > 1:
+        raise UsageError(unknown(f"policy of {contract}", ".".join([*middle[1:], name]), names))
+    try:
+        checked = getattr(CONTRACTS[contract].model_validate({name: value}), name)
+    except ValidationError as error:
+        raise UsageError(f"{key} cannot be {value!r}: {error.errors()[0]['msg'].lower()}") from None
+    return ".".join([contract, *middle, name]), checked
+
+
+class SettingsFile:
+    def __init__(self, path: Path) -> None:
+        self.path, self._text = path, read_text(path)
+
+    def table(self) -> Any:
+        """None where a pyproject.toml has no table of ours."""
+        shared = self.path.name == "pyproject.toml"
+        if shared and "trainconform" not in self._text:
+            return None
+        try:
+            data = tomllib.loads(self._text)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{self.path} is not valid TOML: {error}") from None
+        tools = data.get("tool")
+        nested = tools.get("trainconform") if isinstance(tools, dict) else None
+        return nested if shared or (nested is not None and len(data) == 1) else data
+
+    def load(self) -> Settings:
+        try:
+            settings = Settings.model_validate(self.table())
+        except ValidationError as error:
+            # A mistyped key also leaves the right one missing, and is the one to tell.
+            problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise self._explain(problem) from None
+        except RecursionError:
+            raise UsageError(f"{self.path}: its tables are nested too deeply") from None
+        policies: dict[str, object] = {}
+        for key, value in settings.policies.items():
+            try:
+                policies.update([checked_policy(key, value)])
+            except UsageError as error:
+                raise self.error(("policies", *key.split(".")), str(error)) from None
+        settings.policies = policies
+        for law, reason in settings.known_failures.items():
+            if law not in all_laws():
+                raise self.error(("known-failures", law), unknown("law", law, all_laws()))
+            if not reason.strip():
+                raise self.error(("known-failures", law), "a known failure needs a reason")
+        names = [scenario.name for scenario in settings.scenarios]
+        for position, name in enumerate(names):
+            if name in names[:position]:
+                raise self.error(("scenarios", position, "name"), f"two scenarios are named {name!r}")
+        return settings
+
+    def _explain(self, problem: Any) -> UsageError:
+        place = tuple(part for part in problem["loc"] if part != "[key]")
+        if problem["type"] == "extra_forbidden":
+            section = Settings if len(place) == 1 else Scenario if place[0] == "scenarios" else StageSettings
+            keys = [name.replace("_", "-") for name in section.model_fields]
+            return self.error(place, unknown("key", str(place[-1]), keys))
+        return self.error(place, problem["msg"].removeprefix("Value error, "))
+
+    def error(self, place: tuple[str | int, ...], message: str) -> UsageError:
+        dotted = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
+        return UsageError(f"{self.path}:{self._line_of(place)}: {dotted or 'settings'}: {message}")
+
+    def _line_of(self, place: tuple[str | int, ...]) -> int:
+        """tomllib keeps no positions, so each part of the key is looked for after the one before."""
+        text = re.sub(r"(?m)^\s*#.*", lambda comment: "\n" * comment[0].count("\n"), self._text)
+        position, last = 0, ""
+        for part in ("trainconform", *place) if "tool.trainconform" in text else place:
+            word, skip = (last, part) if isinstance(part, int) else (part, 0)
+            if word not in text:
+                word = word.replace("-", "_")
+            found = list(re.finditer(rf"(?<![\w-]){re.escape(word)}(?![\w-])", text[position:]))
+            position += found[skip].start() if skip < len(found) else 0
+            last = word
+        return text.count("\n", 0, position) + 1
+
+
+def settings_in(folder: Path) -> SettingsFile | None:
+    files = [
+        SettingsFile(path) for name in ("trainconform.toml", "pyproject.toml") if (path := folder / name).is_file()
+    ]
+    found = [file for file in files if file.table() is not None]
+    if len(found) > 1:
+        raise UsageError(f"both {found[0].path} and {found[1].path} hold settings; keep them in one")
+    return found[0] if found else None
+
+
+def find_settings(source: Path | None) -> SettingsFile | None:
+    """In the source, or else in the current folder and those above it within its repository."""
+    here = Path.cwd()
+    folders = [here, *here.parents]
+    top = next((at for at, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    return next(filter(None, map(settings_in, [source, here] if source else folders[: top + 1])), None)

@@ -1,0 +1,63 @@
+"""CI stages, and which laws a command line selects."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from trainconform.conformance import all_laws
+from trainconform.contract.errors import UsageError, unknown
+from trainconform.contract.laws import Law
+from trainconform.contract.policies import CONTRACTS
+from trainconform.reports.model import Device, Effort
+from trainconform.runner.settings import Settings
+
+_START_SECONDS = 10
+_EFFORT_FACTOR = {"quick": 0.5, None: 1, "standard": 1, "thorough": 8}
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    laws: tuple[Law, ...]
+    device: Device
+    labels: tuple[str, ...]
+    effort: Effort | None = None
+    declared_seconds: int | None = None
+
+    def seconds(self, contracts: Collection[str] = CONTRACTS) -> int:
+        """A rough estimate, on one core, for a trainer that claims `contracts`."""
+        probes = {probe for law in self.laws if law.contract in contracts for probe in law.probes}
+        estimate = _START_SECONDS + _EFFORT_FACTOR[self.effort] * sum(probe.seconds for probe in probes)
+        return self.declared_seconds or math.ceil(estimate)
+
+
+def home_stage(law: Law, device: Device) -> str:
+    return "stage-c-cuda" if device == "cuda" else "stage-b-cpu" if law.uses_model else "stage-a-cpu"
+
+
+def select(names: Iterable[str]) -> tuple[Law, ...]:
+    """The laws that these contracts and ids name."""
+    laws, wanted = all_laws(), list(names)
+    for name in wanted:
+        if name not in laws and name not in CONTRACTS:
+            raise UsageError(unknown("law", name, laws) if "." in name else unknown("contract", name, CONTRACTS))
+    return tuple(law for law in laws.values() if law.id in wanted or law.contract in wanted)
+
+
+def stages(settings: Settings) -> dict[str, Stage]:
+    laws = tuple(all_laws().values())
+    with_model = tuple(law for law in laws if law.uses_model)
+    known = [
+        Stage("stage-a-cpu", tuple(law for law in laws if not law.uses_model), "cpu", ("no-model",)),
+        Stage("stage-b-cpu", with_model, "cpu", ("model", "ranks")),
+        Stage("stage-c-cuda", with_model, "cuda", ("model", "ranks", "gpu")),
+    ]
+    for name, own in settings.stages.items():
+        if any(stage.name == name for stage in known):
+            raise UsageError(f"the settings define the stage {name}, which is built in; choose another name")
+        try:
+            chosen = select(own.select) if own.select else laws
+        except UsageError as error:
+            raise UsageError(f"stages.{name}.select: {error}") from None
+        known.append(Stage(name, chosen, own.device, tuple(own.labels), own.effort, own.seconds))
+    return {stage.name: stage for stage in known}

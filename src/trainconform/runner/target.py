@@ -1,0 +1,100 @@
+"""Which trainer is meant, and which adapter drives it."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainconform.contract.adapter import Adapter
+from trainconform.contract.errors import CannotRun, UsageError, unknown
+from trainconform.fixtures.adapters import SHIPPED
+from trainconform.fixtures.hosting.scripts import import_file
+from trainconform.runner.settings import Settings
+
+
+class Target(BaseModel):
+    adapter: str
+    """A shipped name, FILE.py:OBJECT with an absolute path, or MODULE:OBJECT."""
+    source: Path | None
+    base: Path
+    """The folder in which a MODULE is looked for first."""
+
+
+def recognise(source: Path) -> str | None:
+    """The shipped adapter for this checkout."""
+    return next((name for name, own in SHIPPED.items() if any((source / f).is_file() for f in own.landmarks)), None)
+
+
+def existing_folder(name: str, base: Path) -> Path:
+    try:
+        folder = (base / Path(name).expanduser()).resolve()
+        if name and folder.is_dir():
+            return folder
+    except (OSError, ValueError, RuntimeError):
+        pass
+    raise UsageError(f"the source {name!r} is not a folder" + (f" (looked from {base})" if name[:1] != "/" else ""))
+
+
+def _checked_adapter(name: str, base: Path) -> str:
+    where, _, member = name.rpartition(":")
+    if name.endswith(".py"):
+        raise UsageError(f"name the adapter's class too, as in {name}:MyAdapter")
+    if not where:
+        if name not in SHIPPED:
+            raise UsageError(unknown("adapter", name, SHIPPED) + " (your own is FILE.py:OBJECT or MODULE:OBJECT)")
+        return name
+    if not where.endswith(".py"):
+        return name
+    if not (base / where).is_file():
+        raise UsageError(f"the adapter file {base / where} does not exist")
+    return f"{(base / where).resolve()}:{member}"
+
+
+def choose_target(adapter: str | None, source: Path | None, settings: Settings, folder: Path | None) -> Target:
+    """The command line comes first, then the settings kept in `folder`, then the look of the checkout."""
+    base = Path.cwd() if adapter is not None or folder is None else folder
+    adapter = settings.adapter if adapter is None else adapter
+    if source is None and folder is not None:
+        if settings.source is not None:
+            source = existing_folder(settings.source, folder)
+        elif (own := recognise(folder)) and adapter in (None, own):
+            source = folder
+    if adapter is None:
+        adapter = "reference" if source is None else recognise(source)
+    if adapter is None:
+        shipped = ", ".join(name for name in SHIPPED if name != "reference")
+        raise UsageError(
+            f"{source} is no checkout of a known trainer ({shipped}). "
+            "Name an adapter with --adapter, or run `trainconform init` there to write one"
+        )
+    if adapter == "reference" and source is not None:
+        raise UsageError("the reference adapter certifies the built-in trainer, and takes no source")
+    return Target(adapter=_checked_adapter(adapter, base), source=source, base=base)
+
+
+def load_adapter(target: Target) -> Adapter:
+    """Runs the adapter's code, so only a supervised process calls this."""
+    shipped = SHIPPED.get(target.adapter)
+    spec = f"trainconform.fixtures.adapters.{shipped.target}" if shipped else target.adapter
+    where, _, member = spec.rpartition(":")
+    if not shipped:
+        near = Path(where).parent if where.endswith(".py") else target.base
+        sys.path[:0] = [str(folder) for folder in (target.source, near) if folder]
+    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        module = import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+        if not hasattr(module, member):
+            raise CannotRun(f"{where} has an {unknown('object', member, dir(module))}")
+        found = getattr(module, member)
+        adapter = found() if callable(found) and not isinstance(found, Adapter) else found
+    except CannotRun:
+        raise
+    except (Exception, SystemExit) as error:
+        raise CannotRun(f"the adapter {target.adapter} does not load: {type(error).__name__}: {error}") from None
+    finally:
+        sys.dont_write_bytecode = wrote_bytecode
+    if not isinstance(adapter, Adapter):
+        raise CannotRun(f"{target.adapter} is no trainconform.Adapter, but {type(adapter).__name__}")
+    adapter.source = target.source or adapter.source
+    return adapter

@@ -1,0 +1,155 @@
+"""The pytest plugin of a supervised run. It is the only place where the runner meets trainer code."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import threading
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any, TextIO
+
+import pytest
+
+from trainconform.contract.errors import CannotRun
+from trainconform.fixtures.engine.checks import SUPERVISED
+from trainconform.fixtures.engine.examination import Examination, device_of
+from trainconform.fixtures.engine.results import Sweep
+from trainconform.fixtures.engine.shrink import codec
+from trainconform.fixtures.engine.watcher import Watcher
+from trainconform.fixtures.hosting.host import adapter_files
+from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
+from trainconform.runner.supervisor import IMPORT_GRACE, LIFELINE_VARIABLE, LOADING
+from trainconform.runner.target import load_adapter
+
+
+class Watchdog(Watcher):
+    """Ends this process, with a traceback, if one call takes too long. It works while C holds the GIL."""
+
+    def __init__(self, journal: Journal, timeout: float) -> None:
+        self._journal, self._timeout = journal, timeout
+        self._file: TextIO | None = None
+        self._watching = ""
+        self._rearm_at = 0.0
+
+    def watch(self, name: str) -> None:
+        faulthandler.cancel_dump_traceback_later()
+        previous, self._file = self._file, self._journal.traceback_file(name).open("a")
+        faulthandler.enable(self._file)
+        if previous:
+            previous.close()
+        self._watching, self._rearm_at = name, 0.0
+
+    def alive(self, *, importing: bool = False) -> None:
+        now = time.monotonic()
+        # Arming starts a thread, which is too dear for each of 100,000 cases.
+        if importing or now >= self._rearm_at:
+            assert self._file is not None
+            limit = self._timeout + (IMPORT_GRACE if importing else 0.5)
+            faulthandler.dump_traceback_later(limit, exit=True, file=self._file)
+            self._rearm_at = now if importing else now + 0.5
+            self._journal.heartbeat.touch()
+
+    def update(self, sweep: Sweep) -> None:
+        if sweep.finished or sweep.probe != self._watching:
+            self.watch(sweep.probe)
+        self._journal.write_sweep(sweep)
+
+
+@cache
+def _assignment() -> tuple[Journal, Order]:
+    journal = Journal(Path(os.environ[ORDER_VARIABLE]))
+    return journal, journal.order()
+
+
+@cache
+def examination() -> Examination | None:
+    journal, order = _assignment()
+    watchdog = Watchdog(journal, order.timeout)
+    watchdog.watch(LOADING)
+    try:
+        if order.device == "cuda":
+            from trainconform.fixtures.hosting.numerics import require
+
+            require("cuda")
+        watchdog.alive(importing=True)
+        adapter = load_adapter(order.target)
+        result = Examination(adapter, order.options(), selected=order.laws, watcher=watchdog, cwd=order.target.base)
+        loaded = Loaded(
+            name=adapter.name or type(adapter).__name__,
+            contracts=list(adapter.contracts),
+            packages=list(adapter.packages),
+            roots=list(result.host.code.roots),
+            source=adapter.source,
+            adapter_files=adapter_files(adapter),
+            stand_ins=result.host.stand_ins,
+        )
+    except Exception as error:
+        message = str(error) if isinstance(error, CannotRun) else f"the adapter does not load: {error!r}"
+        result, loaded = None, Loaded(error=message)
+    watchdog.watch(LOADING)
+    journal.write_loaded(loaded)
+    return result
+
+
+def _run(request: pytest.FixtureRequest) -> None:
+    (journal, order), probe = _assignment(), request.getfixturevalue("conformance_probe")
+    # A sweep that another worker began may be the one that killed it.
+    if (own := examination()) and probe.contract in own.host.adapter.contracts and not journal.sweep(probe.name):
+        saved = order.replay
+        replay = None if saved is None else (saved.mode, codec(probe.case_type).validate_python(saved.case))
+        own.sweep(probe, order.device, replay)
+
+
+@pytest.fixture
+def trainer() -> None:
+    """The checks ask for it, but here the adapter comes from the order."""
+
+
+@pytest.fixture(autouse=True)
+def conformance_probe(request: pytest.FixtureRequest) -> Any:
+    return request.param
+
+
+def die_with_the_supervisor() -> None:
+    """If it is killed outright its pipe closes, and this whole process group must go too."""
+    if descriptor := os.environ.pop(LIFELINE_VARIABLE, None):
+
+        def wait() -> None:
+            os.read(int(descriptor), 1)
+            os.killpg(0, signal.SIGKILL)
+
+        threading.Thread(target=wait, daemon=True).start()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[SUPERVISED] = _run
+    config.option.loadscopereorder = False
+    die_with_the_supervisor()
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """One test for each law and probe. A probe's tests stay on one worker, where they share its trials."""
+    probes = [
+        pytest.param(probe, id=probe.name, marks=pytest.mark.xdist_group(probe.name))
+        for probe in vars(metafunc.function)["law"].probes
+    ]
+    metafunc.parametrize("conformance_probe", probes, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    order = _assignment()[1]
+
+    def wanted(item: Any) -> bool:
+        law, given = item.function.law, item.callspec.params
+        return (
+            law.id in order.laws
+            and given["conformance_device"] == device_of(law, order.device)
+            and (order.replay is None or given["conformance_probe"].name == order.replay.probe)
+        )
+
+    # Longest first, so that no worker is left alone with a long probe at the end.
+    items[:] = sorted(filter(wanted, items), key=lambda item: -item.callspec.params["conformance_probe"].seconds)
