@@ -1,0 +1,5 @@
+import os
+
+# As in a supervised run: with one thread, real ranks can be forked from this process.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["MKL_NUM_THREADS"] = "1"
