@@ -34,9 +34,9 @@ def set_up(
     wanted = [*pins, *requirements, "-e", f"{ROOT}[{extra}]" if extra else str(ROOT)]
     digest = hashlib.sha256(repr([wanted, PROJECT]).encode()).hexdigest()
     stamp = Path(session.virtualenv.location, "installed.sha256")
-    if not stamp.exists() or stamp.read_text() != digest:
-        if session.run_install("python", "-m", "pip", "install", *wanted, silent=True) is not None:
-            stamp.write_text(digest)
+    is_current = stamp.exists() and stamp.read_text() == digest
+    if not is_current and session.run_install("python", "-m", "pip", "install", *wanted, silent=True) is not None:
+        stamp.write_text(digest)
 
 
 def add_missing_dependencies(session: nox.Session) -> None:

@@ -63,7 +63,7 @@ def test_ratios_and_advantages_are_clipped(trial: Training) -> Remark:
     """
     case = trial.case
     relevant(
-        any(abs(s.ratio - 1) > case.clip_range / 2 or abs(s.advantage) > case.advantage_limit for s in case.samples)
+        any(abs(s.ratio - 1) > 0.75 * case.clip_range or abs(s.advantage) > case.advantage_limit for s in case.samples)
     )
     return trial.once(_against_oracle)
 

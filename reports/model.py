@@ -39,6 +39,7 @@ class Witness(Record):
     got: Plain = ""
     blame: Plain = ""
     where: Place | None = None
+    only_warns: bool = False
     figures: list[Figure] = Field(default_factory=list)
 
 
@@ -124,10 +125,12 @@ class Report(Record):
     created: Plain
     seconds: FiniteFloat = 0.0
     seed: int = 0
+    other_seeds: list[int] = Field(default_factory=list)
+    """Of the other reports that were merged into this one."""
     effort: Effort = "standard"
     strict: bool = False
     settings_file: Plain | None = None
-    checks: list[Check]
+    checks: Annotated[list[Check], Field(min_length=1)]
     scenarios: list[ScenarioResult] = Field(default_factory=list)
     policies: dict[Plain, list[dict[Plain, Scalar]]] = Field(default_factory=dict)
     coverage: list[Coverage] = Field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
@@ -62,5 +63,7 @@ class Terminal:
             self.say(f"ERROR {wording.affected(checks)}: {message}", _STYLES["error"])
         self.say("")
 
-    def verdict(self, report: Report) -> None:
+    def conclude(self, report: Report, folder: Path) -> None:
+        self.findings(report)
+        self.say(f"Report: {folder / 'report.html'}")
         self.say(f"{wording.headline(report)} ({report.seconds:.0f} s)", _STYLES[report.verdict])

@@ -1,8 +1,10 @@
 """`trainconform checks`"""
 
+import inspect
 from argparse import Namespace
 from collections.abc import Iterable
 
+from trainconform import protocols
 from trainconform.conformance import all_laws
 from trainconform.contract.laws import Law
 from trainconform.contract.policies import CONTRACTS, choices
@@ -14,6 +16,12 @@ from trainconform.runner.stages import Stage, home_stage, select, stages
 def _list(terminal: Terminal, laws: Iterable[Law]) -> None:
     for law in laws:
         terminal.say(f"{law.id:<28} {law.level:<6} {home_stage(law, 'cpu')}  {law.statement}")
+
+
+def _described(method: str) -> str:
+    own = next(vars(kind)[method] for kind in vars(protocols).values() if method in getattr(kind, "__dict__", ()))
+    parameters = ", ".join(list(inspect.signature(own).parameters)[1:])
+    return f"{method}({parameters}): {' '.join(own.__doc__.split())}"
 
 
 def _explain(terminal: Terminal, law: Law, known: Iterable[Stage]) -> None:
@@ -40,6 +48,8 @@ def main(args: Namespace) -> int:
         _list(terminal, laws)
     else:
         _explain(terminal, laws[0], known)
+    for method in dict.fromkeys(name for law in laws for probe in law.probes for name in probe.methods):
+        terminal.say(f"  {'method':<10}{_described(method)}")
     for name, values in choices(laws[0].contract).items():
         terminal.say(f"  {'policy':<10}{laws[0].contract}.{name} = {values}")
     return 0

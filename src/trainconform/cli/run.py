@@ -110,9 +110,7 @@ def _certify(args: Namespace, order: Order, settings: Settings, file: SettingsFi
         report = certification.run()
     report.settings_file = str(file.path) if file else None
     output.write(args.out, report, certification.cases)
-    terminal.findings(report)
-    terminal.say(f"Report: {args.out / 'report.html'}")
-    terminal.verdict(report)
+    terminal.conclude(report, args.out)
     if certification.interrupted:
         raise KeyboardInterrupt
     return EXIT_STATUS[report.verdict]

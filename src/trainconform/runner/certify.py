@@ -1,11 +1,9 @@
 """One run, from an order to a report."""
 
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from pathlib import Path
 
 from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError
@@ -13,11 +11,12 @@ from trainconform.contract.laws import Law
 from trainconform.contract.policies import CONTRACTS
 from trainconform.fixtures.engine.examination import device_of
 from trainconform.fixtures.engine.results import Finding, Sweep, blank_check, conclude
+from trainconform.reports.base import plain
 from trainconform.reports.model import Check, Report, SavedCase, ScenarioResult
 from trainconform.runner import identity, verdict
 from trainconform.runner.journal import Journal, Loaded, Order
 from trainconform.runner.stages import home_stage
-from trainconform.runner.supervisor import Supervisor
+from trainconform.runner.supervisor import Supervisor, new_journal
 
 
 @dataclass
@@ -38,8 +37,7 @@ class Certification:
 
     def run(self) -> Report:
         started = time.monotonic()
-        with tempfile.TemporaryDirectory(prefix="trainconform-", ignore_cleanup_errors=True) as folder:
-            journal = Journal(Path(folder))
+        with new_journal(self.order) as journal:
             supervisor = Supervisor(self.order, journal, self.workers)
             try:
                 supervisor.run(lambda: self._tell(journal, supervisor))
@@ -112,7 +110,7 @@ class Certification:
         results = [result for sweep in sweeps.values() for result in sweep.scenarios]
         for result in results:
             result.warning = result.would != "run" or result.dropped > self.drop_warning
-        names = [scenario.name for scenario in self.order.scenarios]
+        names = [plain(scenario.name) for scenario in self.order.scenarios]
         if all(check.outcome not in ("not-selected", "error") for check in checks):
             message = "no claimed contract takes these sizes"
             results += [
@@ -120,9 +118,7 @@ class Certification:
                 for name in names
                 if all(result.name != name for result in results)
             ]
-        return sorted(
-            results, key=lambda result: [str(n) for n in names].index(result.name) if result.name in names else 0
-        )
+        return sorted(results, key=lambda result: names.index(result.name))
 
     def _report(self, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> Report:
         checks = [self._check(law, loaded, sweeps) for law in all_laws().values()]

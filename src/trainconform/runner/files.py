@@ -61,9 +61,13 @@ def _read(path: Path, model: type[Stored], noun: str, landmark: str) -> Stored:
         raise UsageError(f"{path} is not a valid {noun}: {first_problem(error)}") from None
 
 
+def report_file(path: Path) -> Path:
+    """A report may be named by its folder."""
+    return path / "report.json" if path.is_dir() else path
+
+
 def read_report(path: Path) -> Report:
-    """From `report.json`, or from the folder that holds it."""
-    return _read(path / "report.json" if path.is_dir() else path, Report, "report", "checks")
+    return _read(report_file(path), Report, "report", "checks")
 
 
 def read_case(path: Path) -> SavedCase:

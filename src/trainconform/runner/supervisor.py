@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -76,6 +77,22 @@ def child(journal: Journal, order: Order, arguments: Sequence[str]) -> Iterator[
         os.close(held)
 
 
+@contextlib.contextmanager
+def new_journal(order: Order) -> Iterator[Journal]:
+    with tempfile.TemporaryDirectory(prefix="trainconform-", ignore_cleanup_errors=True) as folder:
+        journal = Journal(Path(folder))
+        journal.write_order(order)
+        yield journal
+
+
+def load_in_child(order: Order) -> Loaded:
+    """What the adapter claims, learned without running its code in this process."""
+    with new_journal(order) as journal:
+        with child(journal, order, ["-c", "from trainconform.runner.worker import examination; examination()"]) as own:
+            own.wait()
+        return journal.loaded() or Loaded(error="the adapter hung or ended the process while it was loading")
+
+
 class Supervisor:
     def __init__(self, order: Order, journal: Journal, workers: int) -> None:
         self._order, self._journal, self._workers = order, journal, workers
@@ -93,7 +110,6 @@ class Supervisor:
     def run(self, on_progress: Callable[[], None]) -> None:
         """A dead worker ends a round. The next round takes up what had not begun."""
         journal = self._journal
-        journal.write_order(self._order)
         (journal.folder / "pytest.ini").write_text("[pytest]\n")
         (journal.folder / "test_conformance.py").write_text("from trainconform.suite import *\n")
         while journal.loaded() is None or self._unfinished():

@@ -1,7 +1,6 @@
 """A run under torchrun: rank 0 certifies and reports, and the others lend their ranks to the ranks checks."""
 
 import os
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any
 
 from trainconform.fixtures.probes.ranks import FSDP
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, Order
-from trainconform.runner.supervisor import child
+from trainconform.runner.supervisor import child, new_journal
 
 _NO_ANSWER = 3
 _FAREWELL_SECONDS = 10
@@ -48,9 +47,7 @@ def lead(launch: Mapping[str, str], certify: Callable[[], int]) -> int:
 def follow(launch: Mapping[str, str], order: Order) -> int:
     """Ends with rank 0's exit status, once the report is written."""
     _server, store = _stores(launch)
-    with tempfile.TemporaryDirectory(prefix="trainconform-") as folder:
-        journal = Journal(Path(folder))
-        journal.write_order(order)
+    with new_journal(order) as journal:
         try:
             with child(journal, order, ["-m", __name__]):
                 while not store.check(["status"]):

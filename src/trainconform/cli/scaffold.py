@@ -1,0 +1,48 @@
+"""Writes files into a fork, from the templates beside this module."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from trainconform.contract.errors import UsageError
+from trainconform.reports.terminal import Terminal
+from trainconform.runner.files import write_text
+
+
+def render(template: str, **values: object) -> str:
+    environment = Environment(
+        loader=PackageLoader("trainconform.cli"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        # GitHub's own expressions use the usual braces.
+        variable_start_string="<<",
+        variable_end_string=">>",
+    )
+    # A JSON string is also one in YAML, TOML and Python.
+    environment.filters |= {"quoted": lambda value: json.dumps(value, ensure_ascii=False), "shell": shlex.join}
+    return environment.get_template(f"{template}.jinja").render(values)
+
+
+def write_files(folder: Path, files: Mapping[str, str], *, force: bool) -> None:
+    """All or none. A file that exists with other contents is replaced only with `force`."""
+    try:
+        new = {
+            folder / name: text
+            for name, text in files.items()
+            if not ((folder / name).is_file() and (folder / name).read_bytes() == text.encode())
+        }
+        if (taken := [str(path) for path in new if os.path.lexists(path)]) and not force:
+            raise UsageError(f"{', '.join(taken)} exists, so nothing was written; --force overwrites")
+        for path, text in new.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, text)
+    except OSError as error:
+        raise UsageError(f"cannot write into {folder}: {error.strerror}") from None
+    for name in files:
+        Terminal().say(f"{'Wrote' if folder / name in new else 'Up to date:'} {name}")

@@ -1,0 +1,79 @@
+"""Merges the reports of one trainer's stages into one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from trainconform.contract.errors import UsageError
+from trainconform.reports.model import Check, Effort, Outcome, Report
+from trainconform.runner.verdict import verdict
+
+_GRAVEST_FIRST: list[Outcome] = [
+    "failed",
+    "error",
+    "known-failure",
+    "warned",
+    "passed",
+    "not-applicable",
+    "not-claimed",
+    "not-selected",
+]
+
+
+def _identity(report: Report) -> dict[str, Any]:
+    trainer = report.trainer
+    known = {"trainer": trainer.name, "version": trainer.version, "commit": trainer.commit or "none"}
+    known |= {"code hash": trainer.code_hash, "adapter hash": report.adapter.hash}
+    return known | {f"{contract} policy": policies for contract, policies in report.policies.items()}
+
+
+def _require_one_trainer(reports: Mapping[Path, Report]) -> None:
+    seen: dict[str, tuple[Path, Any]] = {}
+    for path, report in reports.items():
+        for what, value in _identity(report).items():
+            if value is not None and seen.setdefault(what, (path, value))[1] != value:
+                other, theirs = seen[what]
+                raise UsageError(f"{other} and {path} cannot be merged: their {what} differs ({theirs} and {value})")
+
+
+def _checks(reports: list[Report]) -> list[Check]:
+    """For each law and device the gravest outcome. A law that ran anywhere is no longer left out."""
+    by_law: dict[str, list[Check]] = {}
+    for check in (check for report in reports for check in report.checks):
+        by_law.setdefault(check.id, []).append(check)
+    merged = []
+    for checks in by_law.values():
+        checks.sort(key=lambda check: (_GRAVEST_FIRST.index(check.outcome), -check.cases))
+        ran = [check for check in checks if check.outcome not in ("not-claimed", "not-selected")]
+        by_device = {check.device: check for check in reversed(ran or checks[:1])}
+        merged += [by_device[device] for device in sorted(by_device)]
+    return merged
+
+
+def _unique(items: list[Any]) -> list[Any]:
+    return list({repr(item): item for item in items}.values())
+
+
+def merge(by_path: Mapping[Path, Report]) -> Report:
+    _require_one_trainer(by_path)
+    reports = list(by_path.values())
+    merged = max(reports, key=lambda report: report.trainer.code_hash is not None).model_copy()
+    merged.checks = _checks(reports)
+    merged.strict = any(report.strict for report in reports)
+    merged.effort = min((report.effort for report in reports), key=get_args(Effort).index)
+    merged.created = max(report.created for report in reports)
+    merged.seconds = min(sum(report.seconds for report in reports), 1e9)
+    merged.other_seeds = sorted({seed for r in reports for seed in (r.seed, *r.other_seeds)} - {merged.seed})
+    merged.policies = {contract: own for report in reports for contract, own in report.policies.items()}
+    for name in ("scenarios", "coverage", "stand_ins", "shims"):
+        setattr(merged, name, _unique([item for report in reports for item in getattr(report, name)]))
+    merged.functions = {
+        contract: _unique([place for report in reports for place in report.functions.get(contract, [])])
+        for contract in _unique([contract for report in reports for contract in report.functions])
+    }
+    merged.libraries = {
+        name: " and ".join(_unique([report.libraries[name] for report in reports if name in report.libraries]))
+        for name in _unique([name for report in reports for name in report.libraries])
+    }
+    merged.verdict = verdict(merged.checks, merged.scenarios, merged.strict)
+    return merged
