@@ -36,7 +36,9 @@ def _judge(batch: Batch, comparisons: list[Comparison], summary: str) -> Remark:
     if not comparison.holds:
         picture = masks(batch.inputs, [row.text for row in batch.rows])
         right_mask_matters = picture.got == picture.expected and not all(map(all, picture.got))
-        raise comparison.violation(summary, qwen.library_fault() if right_mask_matters else "", [picture])
+        violation = comparison.violation(summary, qwen.library_fault() if right_mask_matters else "", [picture])
+        violation.about = batch.path
+        raise violation
     return comparison.remark()
 
 
@@ -75,17 +77,16 @@ def test_expanding_builds_what_collating_copies_builds(trial: Trial[Conditioning
     Usually the cheap path skips the trimming and the mask of an embedding that came padded.
     """
     relevant(len(trial.case.texts) == 1)
-    expanded, collated = (trial.answer[path]["encoder_hidden_states"] for path in ("expand", "collate"))
-    own = texts(trial.case)
-    # A path that trims the padding and one that masks it build the same tokens.
-    if not (expanded.shape[1] == own[0].length or expanded.shape == collated.shape):
-        raise Violation(
-            "expanding builds embeddings of another shape than collating",
-            expected=tuple(collated.shape),
-            got=tuple(expanded.shape),
-            figures=[masks(trial.answer["expand"], own)],
-        )
-    check_rows(trial.answer["expand"], own)
+    expanded, own = trial.answer["expand"], texts(trial.case)
+    width, collated_width = (trial.answer[path]["encoder_hidden_states"].shape[1] for path in ("expand", "collate"))
+    try:
+        check_rows(expanded, own)
+        # A path that trims the padding and one that masks it build the same tokens.
+        if width not in (own[0].length, collated_width):
+            raise Violation("expanding pads to another width than collating", expected=collated_width, got=width)
+    except Violation as violation:
+        violation.about = "expand"
+        raise
 
 
 def _same_inputs(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """Pairs to data-parallel ranks."""
 
-from trainconform.contract.cases.fields import runs
+from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.cases.pairs import SplitCase
 from trainconform.contract.policies import Split
 from trainconform.fixtures.engine.checks import law
@@ -37,7 +37,7 @@ def test_every_rank_gets_as_many_pairs(trial: Splitting) -> None:
     """
     sizes = tuple(map(len, _shards(trial)))
     if len(sizes) != trial.case.ranks or len(set(sizes)) > 1:
-        expected = f"{trial.case.pairs // trial.case.ranks} pairs on each of {trial.case.ranks} ranks"
+        expected = f"{plural(trial.case.pairs // trial.case.ranks, 'pair')} on each of {trial.case.ranks} ranks"
         raise Violation("the shards are not equal", expected=expected, got=runs(sizes), figures=_picture(trial))
 
 

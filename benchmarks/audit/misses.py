@@ -1,0 +1,109 @@
+"""`python -m benchmarks.audit.misses [TRAINER]`: runs the suite on each mutant of a trainer's data path.
+
+The reference trainer's survivors must be those explained in survivors.txt. A real trainer is
+copied from $TRAINCONFORM_CHECKOUTS, and its survivors are printed to be read.
+"""
+
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.audit.mutants import mutants
+from benchmarks.audit.targets import TARGETS
+from tests.forks import examine, with_outcome, write_fork
+from trainconform.conformance import all_laws
+from trainconform.fixtures.engine.examination import Examination
+from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.engine.watcher import Watcher
+
+_HUNG_AFTER = 20
+_MEMORY_LIMIT = 8 * 2**30
+_FATES = ["survived", "failed", "gave no answer", "warned"]
+
+
+class _StopAtFirst(Watcher):
+    """Ends the mutant's process with its fate as the exit status. Shrinking would only cost time."""
+
+    def __init__(self, already):
+        self._already = already
+
+    def alive(self, *, importing=False):
+        signal.alarm(_HUNG_AFTER)
+
+    def update(self, sweep):
+        for tally in sweep.tallies:
+            if tally.finding and tally.law not in self._already:
+                os._exit(_FATES.index("warned" if tally.finding.witness.only_warns else "failed"))
+        if sweep.error or any(tally.error for tally in sweep.tallies):
+            os._exit(_FATES.index("gave no answer"))
+
+
+def _judge(adapter, contracts, already):
+    resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+    laws = [law for law in all_laws().values() if law.contract in contracts and law.id not in already]
+    options = Options(effort="quick", may_fork=True, timeout=10)
+    examination = Examination(adapter, options, selected=[law.id for law in laws], watcher=_StopAtFirst(already))
+    for law in sorted(laws, key=lambda law: contracts.index(law.contract)):
+        if examination.check(law).outcome == "error":
+            os._exit(_FATES.index("gave no answer"))
+    os._exit(_FATES.index("survived"))
+
+
+def _fate(adapter, contracts, already):
+    process = multiprocessing.get_context("fork").Process(target=_judge, args=(adapter, contracts, already))
+    process.start()
+    process.join()
+    return _FATES[process.exitcode] if process.exitcode >= 0 else "gave no answer"
+
+
+def audit(name, scratch):
+    """Prints each survivor, and returns them."""
+    target = TARGETS[name]
+    if target.checkout is None:
+        write_fork(scratch)
+    else:
+        for folder in {part.file.partition("/")[0] for part in target.parts}:
+            only_code = shutil.ignore_patterns("dataset", "assets")
+            shutil.copytree(
+                Path(os.environ["TRAINCONFORM_CHECKOUTS"], target.checkout, folder), scratch / folder, ignore=only_code
+            )
+    # This run also fills the oracle's caches, which every mutant's process inherits.
+    baseline = examine(target.adapter(scratch))
+    assert not with_outcome(baseline, "error")
+    already, fates, survivors = with_outcome(baseline, "failed", "warned"), Counter(), []
+    for part in target.parts:
+        file = scratch / part.file
+        original = file.read_text(encoding="utf-8")
+        for mutant in mutants(original, part.functions, part.unreached):
+            file.write_text(mutant.source, encoding="utf-8")
+            fates[fate := _fate(target.adapter(scratch), part.contracts.split(), already)] += 1
+            if fate == "survived":
+                survivors.append(f"{file.stem}.{mutant.function}: {mutant.change}")
+                print(f"survived  {survivors[-1]}  (line {mutant.line})", flush=True)
+        file.write_text(original, encoding="utf-8")
+    print(f"{name}: {fates.total()} mutants; " + ", ".join(f"{fates[fate]} {fate}" for fate in _FATES), flush=True)
+    return survivors
+
+
+def main(names):
+    status = 0
+    for name in names or ["reference"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            survivors = audit(name, Path(scratch))
+        if name == "reference":
+            lines = Path(__file__).with_name("survivors.txt").read_text(encoding="utf-8").splitlines()
+            explained = Counter(line for line in lines if line and not line.startswith("#"))
+            for survivor in Counter(survivors) - explained:
+                print(f"NOT EXPLAINED  {survivor}")
+                status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

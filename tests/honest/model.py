@@ -1,0 +1,106 @@
+"""The half that uses the model. `Habits` are ways in which honest trainers round differently."""
+
+import math
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.honest import data
+
+
+class Habits(NamedTuple):
+    backwards: bool = True
+    """Goes through a step's pairs from the last to the first."""
+    own_size: int | None = None
+    """Cuts each micro-batch further."""
+    math_attention: bool = False
+    padding: float = 3.0
+    sde_dtype: torch.dtype = torch.float64
+
+
+def collate(texts, habits):
+    assert len({text.image_shape for text in texts}) == 1, "mixed shapes"
+    width, first = max(len(text.embeds) for text in texts), texts[0].embeds
+    embeds = first.new_full((len(texts), width, first.shape[1]), habits.padding)
+    mask = first.new_zeros((len(texts), width), dtype=torch.long)
+    for row, text in enumerate(texts):
+        embeds[row, : len(text.embeds)], mask[row, : text.length] = text.embeds, 1
+    shapes = [[text.image_shape] for text in texts]
+    return {"encoder_hidden_states": embeds, "encoder_hidden_states_mask": mask, "img_shapes": shapes}
+
+
+def combine(positive, negative, guidance_scale, true_cfg_scale, policy):
+    scale = guidance_scale if true_cfg_scale is None else true_cfg_scale
+    out = scale * positive + (1 - scale) * negative
+    if policy.rescale == "always" or (policy.rescale == "true-cfg" and (true_cfg_scale or 0) > 1):
+        out = out * positive.norm(dim=-1, keepdim=True) / out.norm(dim=-1, keepdim=True).clamp(min=1e-20)
+    return out
+
+
+def log_prob(x, v, y, table, step, level, policy, habits):
+    """For one row, with the mean as a·x + b·v."""
+    x, v, y = (tensor.to(habits.sde_dtype) for tensor in (x, v, y))
+    now, then = table[step].item(), table[step + 1].item()
+    if policy.kernel == "cps":
+        keep = then * math.cos(level * math.pi / 2)
+        return -(y - (1 - then + keep) * x - (keep * (1 - now) - now * (1 - then)) * v).pow(2).mean()
+    g2 = level**2 * (1 if policy.kernel == "dance" else now / (1 - (now if now < 1 else table[1].item())))
+    pull, variance = g2 / (2 * now) * (then - now), g2 * (now - then)
+    mean = (1 + pull) * x + (then - now + pull * (1 - now)) * v
+    constant = -0.5 * math.log(2 * math.pi * variance) if policy.constant == "in" else 0
+    return (constant - (y - mean).pow(2) / (2 * variance)).mean()
+
+
+def _velocity(job, pairs, policy, habits):
+    def forward(sides):
+        rows = [(pair, getattr(pair["rollout"], side)) for side in sides for pair in pairs]
+        inputs = collate([text for _, text in rows], habits)
+        inputs["encoder_hidden_states"] = inputs["encoder_hidden_states"].to(job.forward_dtype)
+        latents = torch.stack([pair["rollout"].latents[pair["step"]] for pair, _ in rows]).to(job.forward_dtype)
+        times = torch.stack([pair["rollout"].timesteps[pair["step"]] for pair, _ in rows]) * 0.001
+        with sdpa_kernel(SDPBackend.MATH) if habits.math_attention else nullcontext():
+            out = job.model(latents, timestep=times.to(job.forward_dtype), **inputs).sample
+        return dict(zip(sides, out.split(len(pairs)), strict=True))
+
+    scale = job.guidance_scale if job.true_cfg_scale is None else job.true_cfg_scale
+    if scale <= policy.guides_above or scale == 1:
+        return forward(["positive"])["positive"]
+    if job.joint_guidance:
+        sides = forward(["negative", "positive"] if policy.joint_order == "neg-pos" else ["positive", "negative"])
+    else:
+        sides = forward(["negative"]) | forward(["positive"])
+    return combine(sides["positive"], sides["negative"], job.guidance_scale, job.true_cfg_scale, policy)
+
+
+def _loss(job, pair, v, policy, habits):
+    rollout, step = pair["rollout"], pair["step"]
+    x, y = rollout.latents[step : step + 2]
+    ratio = (log_prob(x, v, y, pair["table"], step, job.noise_level, policy, habits) - rollout.log_probs[step]).exp()
+    advantage = math.copysign(min(abs(rollout.advantage), job.advantage_limit), rollout.advantage)
+    bounded = ratio.clamp(max=1 + job.clip_range) if advantage > 0 else ratio.clamp(min=1 - job.clip_range)
+    return -advantage * bounded
+
+
+def train(job, pairs, policies, habits):
+    """Accumulates sums, and divides the gradients at the end. It has no count guard."""
+    per_step = len(pairs) // job.steps
+    for step in data.schedule(per_step, job.steps, job.micro_batch_size, policies["schedule"]):
+        size = habits.own_size or job.micro_batch_size
+        batches = [batch[at : at + size] for batch in step for at in range(0, len(batch), size)]
+        for batch in [batch[::-1] for batch in batches[::-1]] if habits.backwards else batches:
+            own = [pairs[index] for index in batch]
+            rows = zip(own, _velocity(job, own, policies["guidance"], habits), strict=True)
+            sum(_loss(job, pair, v, policies["sde"], habits) for pair, v in rows).backward()
+        for parameter in job.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad /= per_step
+        job.optimizer.step()
+        job.optimizer.zero_grad()
+
+
+def shard(model, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=mesh)

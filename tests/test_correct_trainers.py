@@ -1,0 +1,101 @@
+"""No false alarm: correct trainers pass, under every policy, and only under their own."""
+
+from typing import get_args
+
+import pytest
+
+from tests.forks import examine, with_outcome
+from tests.honest import data
+from tests.honest.adapter import Honest
+from trainconform import policies
+from trainconform.adapters import Reference
+from trainconform.contract.policies import CONTRACTS
+
+# These only narrow which cases are tried, or how the harness reads a loader.
+NOT_BEHAVIOUR = {"mode", "context_parallel", "virtual_pipeline", "reports_step_size", "skips_stale_tags"}
+OTHER_VALUES = [
+    (contract, name, value)
+    for contract in Honest.contracts
+    for name, field in CONTRACTS[contract].model_fields.items()
+    for value in get_args(field.annotation)[1:]
+    if name not in NOT_BEHAVIOUR
+]
+IN_THE_LOOP = {"guidance": ["gradient.guidance"], "sde": ["gradient.bf16"]}
+
+
+def problems(checks):
+    return {check.id: check.message for check in checks.values() if check.outcome not in ("passed", "not-applicable")}
+
+
+def test_the_reference_holds_every_law_with_none_ruled_out():
+    checks = examine(Reference())
+    assert with_outcome(checks, "passed") == set(checks)
+    assert all(check.cases for check in checks.values())
+
+
+def test_a_trainer_written_another_way_and_with_other_policies_passes():
+    checks = examine(Honest(), *Honest.contracts)
+    # It has no guard, so with uneven shards one rank refuses alone.
+    assert set(problems(checks)) == {"ranks.refuse-together"}
+    assert with_outcome(checks, "not-applicable") == {
+        *("conditioning.expand", "conditioning.same-forward", "sde.on-policy", "packing.announces-drop"),
+        *("prompts.one-rank", "advantages.isolation", "advantages.labels", "ranks.count-guard"),
+    }
+
+
+@pytest.mark.parametrize(("contract", "name", "value"), OTHER_VALUES)
+def test_the_oracle_follows_each_policy(contract, name, value):
+    trainer = Honest([CONTRACTS[contract](**{name: value})])
+    assert not problems(examine(trainer, contract, *IN_THE_LOOP.get(contract, [])))
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"batching": "static", "ragged": "refuse"},
+        {"batching": "static", "planner": "per-rank"},
+        {"planner": "per-rank", "packer": "unspecified", "cap": "hard"},
+        {"packer": "unspecified", "cap": "unenforced"},
+        {"context_parallel": False, "virtual_pipeline": False, "reports_step_size": False},
+    ],
+    ids=str,
+)
+def test_packing_policies_combine(declared):
+    assert not problems(examine(Honest([policies.Packing(**declared)]), "packing"))
+
+
+@pytest.mark.parametrize(
+    ("policy", "value", "law"),
+    [
+        ("flatten.no_selection", "all-steps", "flatten.complete"),
+        ("split.layout", "strided", "split.layout"),
+        ("split.remainder", "refuse", "split.guards"),
+        ("schedule.ragged", "refuse", "schedule.sizes"),
+        ("guidance.rescale", "always", "guidance.formula"),
+        ("guidance.rescale", "never", "guidance.formula"),
+        ("guidance.joint_order", "neg-pos", "guidance.joint-order"),
+        ("guidance.guides_above", 0, "gradient.guidance"),
+        ("sde.kernel", "dance", "sde.log-prob"),
+        ("sde.kernel", "cps", "sde.log-prob"),
+        ("sde.constant", "out", "sde.log-prob"),
+        ("packing.unreachable", "refuse", "packing.minimal-drop"),
+        ("packing.cap", "hard", "packing.cap"),
+        ("packing.static.ragged", "refuse", "packing.reachable"),
+        ("prompts.min_repeats", 2, "prompts.guards"),
+        ("advantages.std", "population", "advantages.oracle"),
+        ("advantages.std_scope", "batch", "advantages.oracle"),
+        ("advantages.eps", 1e-6, "advantages.oracle"),
+    ],
+)
+def test_a_wrong_declaration_fails(policy, value, law):
+    assert examine(Reference(), law, overrides={policy: value})[law].outcome == "failed"
+
+
+def test_ranks_that_pack_without_agreeing_fail():
+    class Alone(Honest):
+        def pack_rank(self, case, lengths):
+            return data.pack_rank(case, lengths, self.chosen["packing"], agree=False)
+
+    check = examine(Alone([policies.Packing(planner="per-rank")]), "packing.equal-counts")["packing.equal-counts"]
+    assert check.outcome == "failed"
+    assert check.failure.case.startswith("4 samples")

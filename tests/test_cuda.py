@@ -1,0 +1,27 @@
+"""The model checks on a GPU: `pytest -m cuda`."""
+
+import pytest
+
+from tests.broken.diffusion import MEAN_OF_MEANS
+from tests.commands import FORK, trainconform
+from tests.forks import write_fork
+from trainconform.contract.lazy import torch
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+def test_the_reference_holds(tmp_path):
+    done = trainconform("run", "--device", "cuda", cwd=tmp_path)
+    assert done.report["verdict"] == "conformant", done
+    assert done.checks["gradient.bf16"]["device"] == "cuda"
+
+
+def test_a_fault_is_caught(tmp_path):
+    done = trainconform("run", *FORK, "--stage", "stage-c-cuda", cwd=write_fork(tmp_path, MEAN_OF_MEANS))
+    assert "gradient.micro-batch-size" in done.ids("failed")

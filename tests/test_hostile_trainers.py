@@ -1,0 +1,117 @@
+"""Whatever a trainer or an adapter does, the run ends in a whole report and never in exit status 0."""
+
+import signal
+import subprocess
+import time
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from tests.commands import FAST, FORK, command, marked_processes, trainconform
+from tests.forks import PACKAGE, write_fork
+
+BOTH = ["--effort", "quick", "--select", "packing.cap,packing.reachable,schedule.covers"]
+
+
+def pack_does(statement):
+    return "packing", "    samples_of: dict", f"    {statement}\n    samples_of: dict"
+
+
+@pytest.mark.parametrize(
+    ("statement", "status", "words", "workers"),
+    [
+        ("raise ValueError('no')", 1, "a schedule exists, but the trainer refused", 1),
+        ("1 / (len(case.lengths) - 3)", 1, "ZeroDivisionError", 1),
+        ("return 'junk'", 3, "could not call the trainer or read its answer", 1),
+        ("return []", 1, "without samples", 1),
+        ("import sys; sys.exit(0)", 3, "tried to end the process", 1),
+        ("raise KeyboardInterrupt", 3, "without an answer", 1),
+        ("import os; os._exit(0)", 3, "os._exit", 1),
+        ("import os; os._exit(0)", 3, "os._exit", 2),
+        ("import ctypes; ctypes.string_at(0)", 3, f"{PACKAGE}/packing.py:13: Segmentation fault", 2),
+        ("while len(case.lengths) == 3: pass", 3, f"hung at {PACKAGE}/packing.py:13", 1),
+        ("len(case.lengths) == 3 and sum(range(10**14))", 3, "hung", 2),
+    ],
+)
+def test_the_other_contracts_are_kept(statement, status, words, workers, tmp_path):
+    write_fork(tmp_path, pack_does(statement))
+    done = trainconform(
+        "run", *FORK, *BOTH, "--timeout", 2, "-n", workers, cwd=tmp_path, env={"TEST_MARK": str(tmp_path)}
+    )
+    assert done.status == status, done
+    assert words in done.out
+    assert "schedule.covers" in done.ids("passed") and "packing.reachable" not in done.ids("passed")
+    assert (done.folder / "report.html").exists() and ElementTree.parse(done.folder / "junit.xml")
+    assert not marked_processes(str(tmp_path))
+
+
+def test_a_violation_found_before_a_death_stands(tmp_path):
+    dies_late = ("schedule", "    plan = []", "    pairs_per_step == 8 and __import__('os')._exit(0)\n    plan = []")
+    write_fork(tmp_path, dies_late, ("schedule", "first = step * pairs_per_step", "first = 0"))
+    done = trainconform("run", *FORK, *FAST, cwd=tmp_path)
+    assert (done.status, done.ids("error")) == (1, {"schedule.sizes"})
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("import not_there", "No module named 'not_there'"),
+        ("def (", "SyntaxError"),
+        ("import os; os._exit(0)", "did not load"),
+        ("B = 1", "unknown object 'A'"),
+        ("A = 1", "no trainconform.Adapter"),
+        ("class A(Adapter): pass", "must list what it claims"),
+        ("class A(Adapter): contracts = ['shedule']", "did you mean 'schedule'"),
+        ("class A(Adapter): contracts = ['schedule']", "has no method schedule()"),
+        ("class A(Adapter): contracts = ['schedule']; packages = ['absent']", "absent is not installed"),
+        ("class A(Adapter): contracts = ['schedule']; stand_ins = ['httpx']", "httpx cannot be a stand-in"),
+        ("class A(Adapter): contracts = ['schedule']; schedule = lambda *_: []", "ran none of the trainer's code"),
+    ],
+)
+def test_a_broken_adapter_gives_one_message(source, words, tmp_path):
+    (tmp_path / "mine.py").write_text(f"from trainconform import Adapter\n{source}\n")
+    done = trainconform("run", "--adapter", "mine.py:A", *FAST, cwd=tmp_path)
+    assert (done.status, done.report["verdict"]) == (3, "error")
+    assert done.out.count("ERROR") == 1 and words in done.out
+
+
+def test_a_trainers_text_stays_text(tmp_path):
+    text = "<script>alert(1)</script> ]]> [bold]x \x1b[2J \x00 \ud800 \n::error::forged ##[error] ```"
+    write_fork(tmp_path, ("schedule", "    plan = []", f"    raise ValueError({text!a})\n    plan = []"))
+    done = trainconform("run", *FORK, *FAST, cwd=tmp_path)
+    assert done.status == 1 and "[bold]x" in done.out
+    assert "\x1b" not in done.out and "\n::" not in done.out and "##[" not in done.out
+    html = (done.folder / "report.html").read_text(encoding="utf-8")
+    assert "<script" not in html and "&lt;script&gt;alert(1)" in html
+    assert "<script>alert(1)" in ElementTree.parse(done.folder / "junit.xml").find(".//failure").text
+
+    annotations = trainconform("report", done.folder, "--format", "github", cwd=tmp_path).out.splitlines()
+    assert [line.split()[0] for line in annotations] == ["::error"] * 3 + ["::notice"]
+    markdown = trainconform("report", done.folder, "--format", "markdown", cwd=tmp_path).out.splitlines()
+    assert [line for line in markdown if line.startswith("```")] == ["````text", "````"] * 3
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda own: own.name)
+def test_ending_the_run_leaves_no_rank_behind(ending, tmp_path, monkeypatch):
+    hang = f"    open({str(tmp_path / 'hanging')!r}, 'w')\n    while True: pass\n    precision ="
+    write_fork(tmp_path, ("ranks", "    precision =", hang))
+    monkeypatch.setenv("TEST_MARK", mark := str(tmp_path))
+    monkeypatch.setenv("TMPDIR", mark)
+    with subprocess.Popen(command("run", *FORK, "--select", "ranks.gradient"), cwd=tmp_path) as process:
+        wait_for((tmp_path / "hanging").exists)
+        family = psutil.Process(process.pid).children(recursive=True)
+        listening = [c.laddr.ip for own in family for c in own.net_connections() if c.status == "LISTEN"]
+        assert len(family) >= 3 and set(listening) == {"127.0.0.1"}
+        process.send_signal(ending)
+    wait_for(lambda: not marked_processes(mark))
+    if ending != signal.SIGKILL:
+        assert process.returncode == 130
+        assert "interrupted" in (tmp_path / "conformance-report/report.json").read_text(encoding="utf-8")

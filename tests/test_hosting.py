@@ -1,0 +1,106 @@
+"""The helpers that let a trainer run where its cluster is absent."""
+
+import sys
+from importlib import import_module
+
+import pytest
+import torch
+
+from trainconform import Adapter, CannotRun
+from trainconform.fixtures.hosting.host import Host
+
+
+class Bare(Adapter):
+    stand_ins = ("cluster",)
+    assumes_cuda = True
+
+
+@pytest.fixture
+def hosted(tmp_path):
+    """Imports the given text as the trainer's one module."""
+    host = Host(Bare(tmp_path))
+
+    def module(text):
+        (tmp_path / "own.py").write_text(text)
+        return import_module("own")
+
+    with host.active(shim_cuda=True), host.in_this_thread():
+        yield host, module
+
+
+def test_stand_ins_serve_as_decorators_bases_and_types(hosted):
+    own = hosted[1](
+        "from cluster.deep.down import Base, remote\n"
+        "@remote(gpus=1)\n"
+        "class Actor(Base):\n"
+        "    handle: Base | None = None\n"
+        "    @remote\n"
+        "    def seven(self): return 7\n"
+    )
+    assert own.Actor().seven() == 7 and not hasattr(own.Actor(), "anything")
+
+
+def test_nothing_is_left_behind(tmp_path):
+    (tmp_path / "own.py").write_text("import cluster")
+    adapter, before = Bare(tmp_path), (list(sys.path), torch.cuda.current_device, torch.cat)
+    with Host(adapter).active(shim_cuda=True):
+        import_module("own")
+        adapter.patch(torch, "cat", None, why="a test")
+    assert not {"own", "cluster"} & set(sys.modules)
+    assert before == (sys.path, torch.cuda.current_device, torch.cat)
+    assert [path.name for path in tmp_path.iterdir()] == ["own.py"]
+
+
+def test_cuda_means_the_cpu(hosted):
+    made = [torch.ones(1, device="cuda:0"), torch.ones(1).cuda(), torch.ones(1).to(torch.cuda.current_device())]
+    made += [torch.nn.Linear(1, 1).to("cuda").weight, torch.ones(1).to(torch.device("cuda"), torch.float64)]
+    assert {tensor.device.type for tensor in made} == {"cpu"}
+
+
+@pytest.mark.parametrize(
+    ("body", "refusal"),
+    [
+        ("raise ValueError('no')", True),
+        ("assert False", True),
+        ("one, two = [1]", False),
+        ("import fractions; fractions.Fraction('x')", False),
+        ("raise RuntimeError('no')", False),
+    ],
+)
+def test_only_the_trainers_own_raise_is_a_refusal(body, refusal, hosted):
+    host, module = hosted
+    with pytest.raises(Exception) as error:
+        module(f"def call():\n    {body}").call()
+    raised = host.classify(error.value)
+    assert (raised.refusal, raised.line) == (refusal, ("own.py", 2))
+
+
+def test_only_the_trainers_own_warnings_are_heard(hosted):
+    host, module = hosted
+    module(
+        "import logging, warnings\n"
+        "logger = logging.getLogger('quiet'); logger.propagate = False\n"
+        "def call():\n"
+        "    logger.warning('logged'); logger.info('chatter')\n"
+        "    warnings.warn('warned', stacklevel=2); warnings.warn('old', DeprecationWarning)\n"
+    ).call()
+    import_module("logging").warning("not the trainer's")
+    assert host.warnings == ["logged", "warned"]
+
+
+def test_one_definition_loads_out_of_a_script(hosted, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import math, absent\n"
+        "SCALE = 2\n"
+        "def helper(x): return math.sqrt(x) * SCALE\n"
+        "class Manager(absent.Base):\n"
+        "    def start(self): absent.start()\n"
+        "    def inner(self, x): return helper(x)\n"
+        "    def score(self, x): return self.inner(x) + 1\n"
+        "absent.main()\n"
+    )
+    adapter = hosted[0].adapter
+    assert adapter.load("train.py", "helper")(9) == 6
+    assert adapter.load("train.py", "Manager.score")().score(9) == 7
+    with pytest.raises(CannotRun, match=r"does not define Manager\.gone"):
+        adapter.load("train.py", "Manager.gone")

@@ -1,0 +1,168 @@
+"""The lockstep process group, held against gloo on the same programs."""
+
+import random
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from trainconform import CannotRun, policies
+from trainconform.adapters import Reference
+from trainconform.fixtures.engine.probe import Kept, Options, Setup
+from trainconform.fixtures.engine.watcher import Watcher
+from trainconform.fixtures.hosting.host import Host
+from trainconform.fixtures.hosting.optimizer import Recorder
+from trainconform.fixtures.ranks.lockstep import run_in_lockstep
+from trainconform.fixtures.ranks.processes import RankProcesses
+
+RANKS = 4
+
+
+def own(rank, size=RANKS):
+    return torch.arange(size, dtype=torch.float32) * (rank + 1) - rank
+
+
+def reductions(rank):
+    results = []
+    for op in ("SUM", "MAX", "MIN", "PRODUCT", "AVG"):
+        dist.all_reduce(value := own(rank), getattr(dist.ReduceOp, op))
+        results.append(value.tolist())
+    dist.all_reduce(count := torch.tensor(rank), async_op=True).wait()
+    dist.reduce(value := own(rank), dst=2)
+    dist.reduce_scatter_tensor(share := torch.empty(2), own(rank, 2 * RANKS))
+    dist.reduce_scatter(piece := torch.empty(1), list(own(rank).split(1)))
+    return results, count.item(), value.tolist() if rank == 2 else None, share.tolist(), piece.tolist()
+
+
+def movements(rank):
+    dist.broadcast(sent := own(rank), src=1)
+    dist.all_gather(parts := [torch.empty(RANKS) for _ in range(RANKS)], own(rank))
+    dist.all_gather_into_tensor(whole := torch.empty(RANKS * RANKS), own(rank))
+    dist.gather(own(rank), at_root := [torch.empty(RANKS) for _ in range(RANKS)] if rank == 3 else None, dst=3)
+    dist.scatter(dealt := torch.empty(1), list(own(9).split(1)) if rank == 1 else None, src=1)
+    dist.barrier()
+    return [tensor.tolist() for tensor in (sent, *parts, whole, *(at_root or []), dealt)]
+
+
+def objects(rank):
+    dist.all_gather_object(everyone := [None] * RANKS, {"rank": "x" * rank})
+    dist.gather_object([rank], at_root := [None] * RANKS if rank == 1 else None, dst=1)
+    dist.broadcast_object_list(told := [f"from {rank}", rank], src=2)
+    return everyone, at_root, told
+
+
+def subgroups(rank):
+    groups = [dist.new_group(members, backend="gloo") for members in ([0, 2], [1, 3])]
+    value = own(rank)
+    # The two groups need not keep pace with each other.
+    for _ in range(1 + rank % 2):
+        dist.all_reduce(value, group=groups[rank % 2])
+    dist.broadcast(sent := own(rank), src=2 + rank % 2, group=groups[rank % 2])
+    dist.all_gather_object(members := [None] * 2, rank, group=groups[rank % 2])
+    dist.all_reduce(value)
+    return value.tolist(), sent.tolist(), members, dist.get_rank(groups[rank % 2])
+
+
+def fsdp(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    model = torch.nn.Linear(RANKS, 8, bias=False)
+    model.weight.data = torch.arange(8.0 * RANKS).view(8, RANKS)
+    fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
+    model(own(rank)).square().sum().backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), float("inf")).full_tensor()
+    (recorder := Recorder(model)).step()
+    return recorder.gradients()[0].tolist(), round(norm.item())
+
+
+def one_rank_idles(rank):
+    dist.barrier()
+    if rank != 2:
+        dist.all_reduce(own(rank))
+
+
+def other_collectives(rank):
+    dist.all_reduce(own(rank))
+    dist.broadcast(own(rank), src=0) if rank == 3 else dist.all_reduce(own(rank))
+
+
+def other_sizes(rank):
+    dist.all_reduce(own(rank, 2 if rank else 3))
+
+
+def crossed_subgroups(rank):
+    groups = [dist.new_group([0, 1], backend="gloo") for _ in range(2)]
+    for group in (groups if rank else groups[::-1]) if rank < 2 else []:
+        dist.barrier(group)
+
+
+def as_seated(seat, program):
+    result = program(seat.rank)
+    return lambda: result
+
+
+@pytest.fixture(scope="module")
+def host():
+    return Host(Reference())
+
+
+@pytest.fixture(scope="module")
+def gloo(host):
+    setup = Setup(host, Options(may_fork=True), policies.Ranks(), "cpu", Kept(), Watcher())
+    with host.active():
+        processes = RankProcesses(setup, RANKS)
+    with processes:
+        yield lambda program: processes.run(as_seated, program)
+
+
+@pytest.mark.parametrize("program", [reductions, movements, objects, subgroups, fsdp])
+def test_results_equal_gloos(program, host, gloo):
+    real = gloo(program)
+    assert real.deadlock is None and None not in real.results
+    assert run_in_lockstep(program, RANKS, host) == real
+
+
+@pytest.mark.parametrize(
+    ("program", "told"),
+    [
+        (one_rank_idles, "ranks 0-1, 3 have gone on to all_reduce; rank 2 has finished"),
+        (other_collectives, "ranks 0-2 wait in all_reduce; rank 3 has gone on to broadcast"),
+        (other_sizes, "rank 0 waits in all_reduce (3 × torch.float32"),
+        (crossed_subgroups, "rank 0 waits in barrier ("),
+    ],
+)
+def test_deadlocks_equal_gloos(program, told, host, gloo):
+    assert told in gloo(program).deadlock.summary
+    assert told in run_in_lockstep(program, RANKS, host).deadlock.summary
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda: dist.all_to_all_single(torch.empty(2), torch.empty(2)), "all_to_all"),
+        (lambda: dist.send(torch.empty(2), 1 - dist.get_rank()), "send"),
+        (lambda: dist.all_reduce(torch.tensor(1), dist.ReduceOp.BXOR), "the reduction BXOR"),
+    ],
+)
+def test_what_it_lacks_is_named(call, name, host):
+    with pytest.raises(CannotRun, match=f"lacks {name}"):
+        run_in_lockstep(lambda rank: call(), 2, host)
+
+
+def test_each_rank_has_its_own_random_state(host):
+    def draw():
+        return random.random(), numpy.random.rand(), torch.rand(1).item()
+
+    def program(rank):
+        unseeded = draw()
+        for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+            seed(5)
+        dist.barrier()
+        return unseeded, draw()
+
+    before = torch.get_rng_state()
+    first, second = run_in_lockstep(program, 2, host).results
+    assert not set(first[0]) & set(second[0]) and first[1] == second[1]
+    assert torch.equal(before, torch.get_rng_state()) and not dist.is_initialized()

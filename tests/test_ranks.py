@@ -1,0 +1,111 @@
+"""Deadlocks by name, ranks that die, a faulty torch, and torchrun."""
+
+import json
+import multiprocessing
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.broken import all_faults
+from tests.commands import FORK
+from tests.forks import PACKAGE, Fork, examine, write_fork
+from trainconform.conformance import all_laws
+from trainconform.contract.cases.diffusion import RanksCase
+from trainconform.fixtures.engine.examination import Examination
+from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.probes.ranks import FSDP, LOCKSTEP
+
+EXTRA_MICRO_BATCH = all_faults()["an extra micro-batch on the last rank"].edits
+AT = rf"at {PACKAGE}/loop\.py:\d+"
+
+
+def findings(fork, probe, case, **options):
+    all_laws()
+    sweep = Examination(Fork(fork), Options(**{"may_fork": True} | options)).sweep(probe, "cpu", ("default", case))
+    assert sweep.error is None
+    return {tally.law: tally.finding.witness for tally in sweep.tallies if tally.finding}
+
+
+@pytest.mark.parametrize(("probe", "ranks"), [(FSDP, 4), (LOCKSTEP, 4), (LOCKSTEP, 1024)], ids=["gloo", "4", "1024"])
+def test_a_deadlock_is_named_with_its_ranks_collectives_and_lines(probe, ranks, tmp_path):
+    witness = findings(write_fork(tmp_path, *EXTRA_MICRO_BATCH), probe, RanksCase(ranks, ranks + 1))[
+        "ranks.same-collectives"
+    ]
+    told = f"deadlock at step 0: ranks 0-{ranks - 2} have gone on to optimizer.step {AT}; rank {ranks - 1} waits in all_gather {AT}"
+    assert re.fullmatch(told, witness.summary)
+    assert "reduce_scatter" in witness.figures[0].timelines[0].calls[-1]
+
+
+def test_unequal_shards_with_equal_counts_are_blamed(tmp_path):
+    fork = write_fork(tmp_path, *all_faults()["unequal shards with equal counts"].edits)
+    found = findings(fork, FSDP, RanksCase(2, 7, 1, 2, 2))
+    assert list(found) == ["ranks.gradient"]
+    assert found["ranks.gradient"].blame == "pairs 4, 5 and 6 weigh 1.17, the rest 0.88"
+
+
+def test_spawned_ranks_judge_as_forked_ones_do(tmp_path):
+    fork = write_fork(tmp_path, *all_faults()["divides by the ranks once more"].edits)
+    assert findings(fork, FSDP, RanksCase(2, 2), may_fork=False)["ranks.gradient"].blame == "every pair weighs 0.50"
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("__import__('os').kill(__import__('os').getpid(), 9)", "rank 1 died of SIGKILL"),
+        ("__import__('os')._exit(0)", "rank 1 ended with status 0"),
+        ("__import__('ctypes').string_at(0)", f"rank 1 died of SIGSEGV at {PACKAGE}/ranks.py"),
+        ("__import__('time').sleep(600)", f"rank 1 hung at {PACKAGE}/ranks.py"),
+    ],
+)
+def test_a_lost_rank_is_named_and_none_is_left(statement, words, tmp_path):
+    write_fork(tmp_path, ("ranks", "    precision =", f"    if dist.get_rank() == 1: {statement}\n    precision ="))
+    check = examine(Fork(tmp_path), "ranks.gradient", timeout=1 if "hung" in words else 60)["ranks.gradient"]
+    assert check.outcome == "error" and words in check.message and "rank 0" not in check.message
+    assert not multiprocessing.active_children()
+
+
+def test_a_torch_that_sums_where_it_should_average_is_the_environments_fault(tmp_path, monkeypatch):
+    from torch.distributed import fsdp
+
+    real = fsdp.fully_shard
+
+    def summing(module, **options):
+        real(module, **options)
+        # The same output, with the gradient of two ranks.
+        module.register_forward_hook(lambda module, inputs, out: 2 * out - out.detach())
+
+    monkeypatch.setattr(fsdp, "fully_shard", summing)
+    check = examine(Fork(write_fork(tmp_path)), "ranks.gradient")["ranks.gradient"]
+    assert check.outcome == "error"
+    assert check.message.startswith("the environment is at fault") and "off by 1" in check.message
+
+
+@pytest.mark.parametrize(
+    ("edits", "status"), [((), "partial"), (EXTRA_MICRO_BATCH, "non-conformant")], ids=["right", "faulty"]
+)
+def test_two_torchrun_nodes_share_one_group_and_one_report(edits, status, tmp_path):
+    write_fork(tmp_path, *edits)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    nodes = [
+        subprocess.Popen(
+            [
+                *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"),
+                *("--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"),
+                *("-m", "trainconform", "run", *FORK, "--select=ranks.gradient", f"--out=node-{node}"),
+            ],
+            cwd=tmp_path,
+        )
+        for node in range(2)
+    ]
+    try:
+        assert [node.wait(300) == 0 for node in nodes] == [status == "partial"] * 2
+    finally:
+        for node in nodes:
+            node.terminate()
+    report = json.loads((tmp_path / "node-0/report.json").read_text(encoding="utf-8"))
+    assert report["verdict"] == status
+    assert not (tmp_path / "node-1").exists()
