@@ -34,8 +34,8 @@ def test_a_deadlock_is_named_with_its_ranks_collectives_and_lines(probe, ranks, 
     witness = findings(write_fork(tmp_path, *EXTRA_MICRO_BATCH), probe, RanksCase(ranks, ranks + 1))[
         "ranks.same-collectives"
     ]
-    told = f"deadlock at step 0: ranks 0-{ranks - 2} have gone on to optimizer.step {AT}; rank {ranks - 1} waits in all_gather {AT}"
-    assert re.fullmatch(told, witness.summary)
+    others, last = f"ranks 0-{ranks - 2} have gone on to optimizer.step", f"rank {ranks - 1} waits in all_gather"
+    assert re.fullmatch(f"deadlock at step 0: {others} {AT}; {last} {AT}", witness.summary)
     assert "reduce_scatter" in witness.figures[0].timelines[0].calls[-1]
 
 

@@ -61,12 +61,19 @@ def test_slime_is_found_by_its_source_and_fails_on_three_samples(tmp_path):
     assert (failure["where"]["file"], failure["where"]["line"]) == ("slime/utils/dp_schedule.py", 172)
 
 
-def test_miles_with_an_extra_micro_batch_and_no_guard_deadlocks(tmp_path):
-    shutil.copytree(checkout("miles_diffusion-f752c7f") / "miles", tmp_path / "miles")
-    file = tmp_path / "miles/utils/train_data_utils.py"
-    text = file.read_text().replace("if any(counts != local_microbatch_counts", "if all(False")
+def miles_with_an_extra_micro_batch(folder):
+    """The last rank also gets the remainder, and the count guard never fires."""
+    shutil.copytree(checkout("miles_diffusion-f752c7f") / "miles", folder / "miles")
+    file = folder / "miles/utils/train_data_utils.py"
+    text = file.read_text().replace("if any(counts != local_microbatch_counts", "if any(False")
     shards = "        shards: list"
     file.write_text(text.replace(shards, f"        rank_pairs[-1] += train_data[pairs_per_rank * dp_size :]\n{shards}"))
-    check = examine(MilesDiffusion(tmp_path), "ranks.same-collectives")["ranks.same-collectives"]
+    return folder
+
+
+def test_miles_with_an_extra_micro_batch_and_no_guard_deadlocks(tmp_path):
+    check = examine(MilesDiffusion(miles_with_an_extra_micro_batch(tmp_path)), "ranks.same-collectives")[
+        "ranks.same-collectives"
+    ]
     assert check.message.startswith("deadlock at step 0")
     assert "rank 1 waits in all_gather at miles/backends/fsdp_utils/actor.py:" in check.message

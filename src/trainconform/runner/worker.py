@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import signal
 import threading
@@ -127,6 +128,8 @@ def die_with_the_supervisor() -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[SUPERVISED] = _run
     config.option.loadscopereorder = False
+    # Importing torch makes a million objects that all stay, and the default collector walks them again and again.
+    gc.set_threshold(100_000)
     die_with_the_supervisor()
 
 

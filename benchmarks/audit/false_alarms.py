@@ -1,0 +1,67 @@
+"""`python -m benchmarks.audit.false_alarms numeric|real [FIRST_SEED END_SEED]`: runs correct trainers over seeds."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.forks import examine
+from tests.honest.adapter import Honest
+from tests.honest.model import Habits
+from trainconform.adapters import FastVideo, MilesDiffusion, Reference, Slime
+
+NUMERIC_LAWS = [
+    *("conditioning.same-forward", "conditioning.padding", "conditioning.batch-size", "guidance.formula"),
+    *("guidance.joint-equals-split", "sde", "gradient", "advantages.oracle"),
+]
+VARIANTS = {
+    "reference": Reference,
+    "other order": lambda: Honest([], Habits(backwards=True)),
+    "other micro-batch size": lambda: Honest([], Habits(backwards=False, own_size=2)),
+    "math attention": lambda: Honest([], Habits(math_attention=True)),
+    "loud padding": lambda: Honest([], Habits(padding=-1000.0)),
+    "zero padding, SDE in fp32": lambda: Honest([], Habits(padding=0.0, sde_dtype=torch.float32)),
+    "other policies": Honest,
+    "other policies, math attention, fp32": lambda: Honest(habits=Habits(math_attention=True, sde_dtype=torch.float32)),
+}
+CONFORMANT = {
+    "miles_diffusion-f752c7f": (MilesDiffusion, []),
+    "miles_diffusion-b5944f5": (MilesDiffusion, []),
+    "slime-bbb198d": (Slime, ["packing"]),
+    "FastVideo-9f9c8d5": (FastVideo, []),
+}
+
+
+def _runs(kind, seeds):
+    for seed in seeds:
+        if kind == "numeric":
+            yield from ((name, seed, examine(make(), *NUMERIC_LAWS, seed=seed)) for name, make in VARIANTS.items())
+        else:
+            for name, (adapter, laws) in CONFORMANT.items():
+                checkout = Path(os.environ["TRAINCONFORM_CHECKOUTS"], name)
+                yield name, seed, examine(adapter(checkout), *laws, seed=seed)
+
+
+def main(kind, first=0, end=None):
+    end = end or {"numeric": 1000 // len(VARIANTS), "real": 20}[kind]
+    runs, alarms, closest = 0, 0, (0.0, "")
+    for name, seed, checks in _runs(kind, range(int(first), int(end))):
+        runs += 1
+        for check in checks.values():
+            if check.outcome in ("failed", "error"):
+                alarms += 1
+                print(f"\nFALSE ALARM {name}, seed {seed}: {check.id}: {check.message} {check.failure}")
+            for figure in check.remark.figures if check.remark and check.outcome == "passed" else ():
+                closest = max(closest, (figure.error / figure.tolerance, check.id))
+        print(
+            f"\r{kind}: {runs} runs, {alarms} false alarms; the closest, {closest[1]}, used {closest[0]:.0%} of its tolerance",
+            end="",
+            flush=True,
+        )
+    print()
+    return 1 if alarms else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

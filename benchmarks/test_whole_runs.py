@@ -1,0 +1,81 @@
+"""Whole processes, from the command to the report."""
+
+import contextlib
+import json
+import os
+import subprocess
+
+import psutil
+import pytest
+
+from tests.commands import checkout, command
+
+EIGHT_CONTRACTS = "flatten,sigmas,split,schedule,conditioning,guidance,sde,gradient"
+
+
+def memory_of_family(process):
+    """In proportional set sizes where the system has them, since forked ranks share most of their pages."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for member in [process, *process.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                memory = member.memory_full_info()
+                total += getattr(memory, "pss", memory.rss)
+    return total
+
+
+@pytest.fixture
+def certify(benchmark, figure, f, tmp_path):
+    def run(name, *options, seconds_in_f, gigabytes=3, env=None):
+        peaks = [0]
+
+        def once():
+            process = psutil.Popen(command("run", *options), cwd=tmp_path, env=env, stdout=subprocess.DEVNULL)
+            while True:
+                with contextlib.suppress(psutil.TimeoutExpired):
+                    return process.wait(0.5)
+                peaks.append(memory_of_family(process))
+
+        assert benchmark.pedantic(once, rounds=1) in (0, 1)
+        report = json.loads((tmp_path / "conformance-report/report.json").read_text(encoding="utf-8"))
+        assert all(check["outcome"] != "error" for check in report["checks"])
+        figure(f"{name}: time", benchmark.stats["median"] / f, "F", at_most=seconds_in_f)
+        figure(f"{name}: memory", max(peaks) / 1e9, "GB", at_most=gigabytes)
+        return report
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "seconds_in_f", "gigabytes"),
+    [
+        ("eight contracts", ["--select", EIGHT_CONTRACTS], 8, 2),
+        ("ranks", ["--select", "ranks"], 6, 3),
+        ("every contract", [], 10, 3),
+        ("stage-a-cpu", ["--stage", "stage-a-cpu"], 3, 2),
+        ("quick effort", ["--effort", "quick"], 5, 3),
+    ],
+)
+def test_miles_diffusion(name, options, seconds_in_f, gigabytes, certify):
+    source = checkout("miles_diffusion-f752c7f")
+    certify(f"miles_diffusion, {name}", "--source", source, *options, seconds_in_f=seconds_in_f, gigabytes=gigabytes)
+
+
+def test_the_reference_at_quick_effort(certify):
+    certify("reference, quick effort", "--effort", "quick", seconds_in_f=5)
+
+
+def test_slime_packing(certify, figure, tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('packing imported torch')")
+    options = "--source", checkout("slime-bbb198d"), "--select", "packing"
+    report = certify("slime, packing", *options, seconds_in_f=2.5, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    # Of one mode, and less the few cases that two of its probes share.
+    largest = [own["exhaustive"] for own in report["coverage"] if own["mode"] == "dynamic"]
+    figure("slime, packing: different cases", (sum(largest) - 2000) / 1000, "k", at_least=100)
+
+
+@pytest.mark.parametrize("adapter", ["verl", "trl"])
+def test_language_model_trainers(adapter, certify):
+    if not (packages := os.environ.get("LANGUAGE_MODEL_PACKAGES")):
+        pytest.skip("needs verl and trl in the folder $LANGUAGE_MODEL_PACKAGES")
+    certify(adapter, "--adapter", adapter, seconds_in_f=15, env=os.environ | {"PYTHONPATH": packages})
