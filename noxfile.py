@@ -11,9 +11,12 @@ import nox
 # What the trainers pin. The package itself has low floors.
 TORCH = "torch==2.13.0"
 DIFFUSERS = "diffusers==0.37.0"
+# Older ones install and run, and are reported as the cause of what then fails.
+OLDEST_THAT_CERTIFY = ("torch==2.9.0", "diffusers==0.37.0")
 
 ROOT = Path(__file__).parent.resolve()
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 
 nox.needs_version = ">=2024.4.15"
 nox.options.sessions = ["conformance"]
@@ -83,6 +86,27 @@ def types(session: nox.Session) -> None:
     """Strict mypy, on the source."""
     set_up(session, "mypy==2.5.0")
     session.run("mypy")
+
+
+@nox.session
+def audit(session: nox.Session) -> None:
+    """Mutants of the reference trainer. After --: `misses TRAINER…`, or `false_alarms numeric|real`."""
+    set_up(session)
+    module, *arguments = session.posargs or ["misses"]
+    session.run("python", "-m", f"benchmarks.audit.{module}", *arguments, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+@nox.parametrize("python,libraries", [(None, "newest"), (OLDEST_PYTHON, "oldest")], ids=["newest", "oldest"])
+def compat(session: nox.Session, libraries: str) -> None:
+    """Certify the reference on the newest libraries, and on the oldest that the package claims."""
+    if libraries == "newest":
+        session.install(TORCH)
+        session.install("--upgrade", "diffusers", "hypothesis", "pytest", "pytest-xdist", "pydantic", "-e", str(ROOT))
+    else:
+        floors = [line.replace(">=", "==") for line in PROJECT["dependencies"] if not line.startswith("torch")]
+        set_up(session, pins=(*floors, *OLDEST_THAT_CERTIFY))
+    session.run("python", "-m", "trainconform", "run", "--strict", "--out", session.create_tmp())
 
 
 @nox.session

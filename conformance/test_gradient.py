@@ -2,9 +2,9 @@
 
 from trainconform.contract.cases.diffusion import TrainCase
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, relevant
+from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
 from trainconform.fixtures.models.training import judge_gradients
-from trainconform.fixtures.probes.gradient import EDGES, GUIDED, LOOP, Gradients
+from trainconform.fixtures.probes.gradient import EDGES, GUIDED, LOOP, UNEVEN, Gradients
 
 Training = Trial[TrainCase, Gradients]
 
@@ -51,6 +51,19 @@ def test_each_step_sees_only_its_own_pairs(trial: Training) -> Remark:
     """
     relevant(trial.case.steps > 1)
     return trial.once(_against_oracle)
+
+
+@law("gradient.no-silent-drop", UNEVEN)
+def test_pairs_that_fill_no_step_are_not_lost_in_silence(trial: Trial[TrainCase, set[int | None]]) -> None:
+    """A shard that does not divide into the optimizer steps is refused, trained whole, or cut with a warning.
+
+    The same last pairs of every batch are generated, rewarded and never trained.
+
+    Usually the step size is floored, and the remainder is never looked at.
+    """
+    relevant(trial.case.pairs % trial.case.steps)
+    if not (trial.declined() or trial.warnings) and (lost := sorted(set(range(trial.case.pairs)) - trial.answer)):
+        raise Violation("pairs were dropped in silence", expected="a refusal or a warning", got=f"pairs {lost} unused")
 
 
 @law("gradient.clipping", LOOP)

@@ -88,6 +88,9 @@ def test_every_kept_sample_is_placed_once(trial: Packed) -> None:
     Usually an index local to the step is taken for a global one, or bins are padded with copies.
     """
     for step in _steps(trial):
+        if step.placed and not step.owed.rollouts:
+            expected = f"{plural(step.number, 'step')}, unless the policy is leftover = short-step"
+            raise _violation(trial, step, "there is a step beyond the whole ones", expected, step.ranks)
         if step.placements > len(step.placed) or step.strangers:
             expected = f"at most once each: samples {[s for rollout in step.owed.rollouts for s in rollout]}"
             raise _violation(trial, step, "a sample is repeated or not of this step", expected, step.ranks)
@@ -142,13 +145,13 @@ def test_a_schedule_comes_back_where_one_exists(trial: Packed) -> None:
         verb = "refused" if trial.raised.refusal else "crashed"
         kept = ", ".join(f"the first {plural(s.keep, 'rollout')} of step {at}" for at, s in enumerate(owed.steps[:4]))
         violation = trial.unanswered(f"a schedule exists, but the trainer {verb}", f"a schedule that keeps {kept}")
-        example = oracle.example(trial.case, owed, owed.steps[0])
+        example = oracle.example(trial.case, owed, owed.steps[0], trial.policy(Packing))
         violation.figures = [picture(trial.case, owed, "A schedule that exists for step 0", example, owed.steps[0])]
         raise violation
     if trial.raised or owed.must_refuse:
         trial.must_refuse(owed.must_refuse or "an input that it may refuse")
-    elif (got := sum(bool(step.placed) for step in trial.answer.steps)) < len(owed.steps):
-        raise Violation("a whole step came back without samples", expected=plural(len(owed.steps), "step"), got=got)
+    elif (got := sum(bool(step.placed) for step in trial.answer.steps)) < owed.least_steps:
+        raise Violation("a whole step came back without samples", expected=plural(owed.least_steps, "step"), got=got)
 
 
 @law("packing.minimal-drop", *PLANS)
@@ -184,7 +187,9 @@ def test_the_step_size_counts_the_kept_rollouts(trial: Packed) -> None:
     Usually the configured batch size is reported, whatever was dropped.
     """
     for step in _steps(trial):
-        if step.is_prefix and step.size != step.kept:
+        if step.size is None:
+            raise ValueError("the adapter gives no PlannedStep.size; give it, or declare reports_step_size=False")
+        if step.owed.rollouts and step.is_prefix and step.size != step.kept:
             raise _violation(trial, step, "the reported step size is not what was kept", step.kept, step.size)
 
 

@@ -6,12 +6,15 @@ from trainconform.contract.cases.diffusion import SdeCase
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Sde
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, relevant
+from trainconform.fixtures.engine.probe import Setup
+from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
 from trainconform.fixtures.models import tolerance
-from trainconform.fixtures.probes.sde import STEPS, Scores, step_of
+from trainconform.fixtures.probes.sde import MANY_TOKENS, STEPS, Scores, step_of
 from trainconform.reference import sde as oracle
 
 Scoring = Trial[SdeCase, Scores]
+# In standard errors: chance exceeds it less than once in 10¹¹.
+_BEYOND_CHANCE = 7
 
 
 def _oracle(trial: Scoring) -> tuple[torch.Tensor, torch.Tensor, float]:
@@ -76,7 +79,11 @@ def test_a_batch_equals_its_rows(trial: Scoring) -> Remark:
     return _judge(trial, trial.answer.batch, trial.answer.rows, "a row's log-prob changes when it is batched")
 
 
-@law("sde.on-policy", STEPS, unless=lambda setup: None if setup.has("sample") else "the trainer does not sample")
+def _no_sampling(setup: Setup) -> str | None:
+    return None if setup.has("sample") else "the trainer does not sample"
+
+
+@law("sde.on-policy", STEPS, unless=_no_sampling)
 def test_scoring_a_sample_gives_its_log_prob_back(trial: Scoring) -> Remark:
     """Scoring the stored latent gives the sampled log-prob back, so that the first ratio is 1.
 
@@ -90,3 +97,26 @@ def test_scoring_a_sample_gives_its_log_prob_back(trial: Scoring) -> Remark:
     margin = tolerance.FP32._replace(floor=max(tolerance.FP32.floor, tolerance.FP32_EPS / trial.once(_oracle)[2]))
     comparison = tolerance.compare(rescored, sampled.double(), sampled, margin, least_scale=1)
     return _conclude(comparison, "the stored latent scores differently than when it was sampled", sampled, rescored)
+
+
+@law("sde.sampling", STEPS, unless=_no_sampling)
+def test_samples_follow_the_kernel(trial: Scoring) -> None:
+    """Sampled latents have the declared kernel's mean and standard deviation.
+
+    The policy gradient assumes samples from the density that it scores, and is biased otherwise.
+
+    Usually the noise is scaled by g and not by g·√h, or is added to the ODE's mean.
+    """
+    relevant(len(trial.case.steps) == 1)
+    step, drawn = step_of(trial.case, tokens=MANY_TOKENS)[0], trial.answer.drawn
+    assert drawn is not None
+    kernel = step.sigmas.tolist(), step.steps[0], step.noise_level, trial.policy(Sde)
+    mean, d = oracle.transition(step.latent.double(), step.velocity.double(), *kernel)
+    relevant(d > 0)
+    z = (drawn - mean) / d
+    bias, spread, room = z.mean().item(), z.square().mean().sqrt().item(), _BEYOND_CHANCE / z.numel() ** 0.5
+    if not (abs(bias) <= room and abs(spread - 1) <= room / 2**0.5):
+        got = f"mean {bias:.2f}, root mean square {spread:.2f}"
+        raise Violation(
+            "the samples do not follow the kernel", expected="(y − μ)/d of mean 0, root mean square 1", got=got
+        )

@@ -17,6 +17,8 @@ class Owed(NamedTuple):
     align: int
     cap: int
     steps: list[StepOwed]
+    least_steps: int
+    """A short last step that cannot be aligned may be left out."""
     leftover: bool
     """Whether some rollouts fill no whole step."""
     oversize: bool
@@ -49,19 +51,23 @@ def _bins_after_each(lengths: list[int], cap: int) -> list[int]:
     return counts
 
 
+def _bins(lengths: list[int], cap: int, policy: Packing) -> int:
+    if policy.packer == "unspecified":
+        return len(lengths)
+    return _bins_after_each(sorted(lengths, reverse=True) if policy.packer != "first-fit" else lengths, cap)[-1]
+
+
 def _longest_prefix(case: PackingCase, rollouts: list[list[int]], align: int, cap: int, policy: Packing) -> int:
     lengths = [case.lengths[sample] for rollout in rollouts for sample in rollout]
     samples = len(lengths)
-    if policy.packer == "unspecified":
-        bins = list(range(1, samples + 1))
-    elif policy.planner == "per-rank":
+    if policy.planner == "per-rank":
         each = samples // case.ranks
-        most = max(_bins_after_each(lengths[at : at + each], cap)[-1] for at in range(0, samples, each))
-        bins = [most * case.ranks] * samples
-    else:
-        bins = _bins_after_each(lengths, cap)
+        most = max(_bins(lengths[at : at + each], cap, policy) for at in range(0, samples, each))
+        return len(rollouts) if _round_up(most * case.ranks, align) <= samples else 0
+    by_prefix = _bins_after_each(lengths, cap) if policy.packer == "first-fit" else None
     for kept in range(len(rollouts), 0, -1):
-        if _round_up(bins[samples - 1], align) <= samples:
+        bins = by_prefix[samples - 1] if by_prefix else _bins(lengths[:samples], cap, policy)
+        if _round_up(bins, align) <= samples:
             return kept
         if not may_drop(policy):
             break
@@ -93,29 +99,32 @@ def owed(case: PackingCase, policy: Packing) -> Owed:
     oversize = 0 < cap < max(case.lengths)
     may_refuse = len(rollouts) < per_step or (oversize and policy.cap == "hard")
     steps, must_refuse = [], None
-    for start in range(0, len(rollouts) - per_step + 1, per_step):
+    smallest = 1 if policy.leftover == "short-step" else per_step
+    for start in range(0, len(rollouts) - smallest + 1, per_step):
         own = rollouts[start : start + per_step]
         if case.micro_batch_size is None:
             keep = _longest_prefix(case, own, align, cap, policy)
         else:
             objection = _static_objection(sum(map(len, own)), case.micro_batch_size, case, align, policy)
-            keep, must_refuse = 0 if objection else per_step, must_refuse or objection
+            keep = 0 if objection else len(own)
+            must_refuse = must_refuse or (objection if len(own) == per_step else None)
         may_refuse = may_refuse or not keep
         steps.append(StepOwed(own, keep))
-    return Owed(align, cap, steps, len(rollouts) % per_step > 0, oversize, may_refuse, must_refuse)
+    least_steps = sum(step.keep > 0 or len(step.rollouts) == per_step for step in steps)
+    return Owed(align, cap, steps, least_steps, len(rollouts) % per_step > 0, oversize, may_refuse, must_refuse)
 
 
-def example(case: PackingCase, owing: Owed, step: StepOwed) -> list[list[list[int]]]:
+def example(case: PackingCase, owing: Owed, step: StepOwed, policy: Packing) -> list[list[list[int]]]:
     """One lawful layout of a step, by rank and micro-batch, to show that a schedule exists."""
     samples = [sample for rollout in step.rollouts[: step.keep] for sample in rollout]
     room = case.micro_batch_size or owing.cap
     weight = {sample: 1 if case.micro_batch_size else case.lengths[sample] for sample in samples}
     bins: list[list[int]] = []
-    for sample in samples:
+    for sample in sorted(samples, key=lambda s: -weight[s]) if policy.packer == "first-fit-decreasing" else samples:
         home = next((b for b in bins if sum(weight[s] for s in b) + weight[sample] <= room), None)
         if home is None:
             bins.append(home := [])
         home.append(sample)
-    while len(bins) % owing.align:
+    while len(bins) % owing.align and len(bins) < len(samples):
         bins.append([max(bins, key=len).pop()])
     return [bins[rank :: case.ranks] for rank in range(case.ranks)]

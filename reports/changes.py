@@ -45,6 +45,8 @@ def _kind(old: Check | None, new: Check | None) -> Kind | None:
         is_new_claim = old is not None and old.outcome != "not-selected"
         return "broke" if after == _BROKEN else "now claims" if is_new_claim else None
     if after == before:
+        if old and old.broken_modes and set(new.broken_modes) - set(old.broken_modes):
+            return "broke"
         return "still broken" if after == _BROKEN else None
     return "broke" if after > before else "mended"
 

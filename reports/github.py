@@ -23,10 +23,7 @@ def render_markdown(report: Report) -> str:
         for message, checks in wording.errors(report).items()
     ]
     parts += [_code_block(wording.failure_text(check)) for check in wording.findings(report)]
-    parts += [
-        f"- {'Warning: ' * result.warning}scenario {_markdown(wording.scenario_text(result))}"
-        for result in report.scenarios
-    ]
+    parts += [f"- {'Warning: ' * warning}scenario {_markdown(text)}" for text, warning in wording.scenarios(report)]
     return "\n\n".join(parts)
 
 
@@ -50,7 +47,7 @@ def annotations(report: Report) -> Iterator[str]:
         yield _command(level, wording.name(check), wording.failure_text(check), where)
     for message, checks in wording.errors(report).items():
         yield _command("error", wording.affected(checks), message)
-    for result in report.scenarios:
-        if result.warning:
-            yield _command("error" if report.strict else "warning", "scenario", wording.scenario_text(result))
+    for text, warning in wording.scenarios(report):
+        if warning:
+            yield _command("error" if report.strict else "warning", "scenario", text)
     yield _command("notice", "trainconform", wording.headline(report))

@@ -21,9 +21,14 @@ def render_junit(report: Report) -> str:
         tag = _ELEMENTS.get(check.outcome, "skipped")
         message = f"{check.outcome}: {check.message}" if tag == "skipped" else check.message
         add(check.contract, wording.name(check), tag, message, wording.failure_text(check))
-    for result in report.scenarios:
-        text, name = wording.scenario_text(result), f"{result.name} {result.contract} {result.mode}"
-        add("scenarios", name, "failure" if result.warning and report.strict else "system-out", text, text)
+    for text, warning in wording.scenarios(report):
+        add(
+            "scenarios",
+            text.partition(" would ")[0],
+            "failure" if warning and report.strict else "system-out",
+            text,
+            text,
+        )
 
     totals = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     for element in (root, suite):

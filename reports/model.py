@@ -38,6 +38,8 @@ class Witness(Record):
     expected: Plain = ""
     got: Plain = ""
     blame: Plain = ""
+    declared: Plain = ""
+    """The contract's policies under which it was judged."""
     where: Place | None = None
     only_warns: bool = False
     figures: list[Figure] = Field(default_factory=list)
@@ -57,6 +59,7 @@ class Check(Record):
     cost: Plain = ""
     cause: Plain = ""
     failure: Witness | None = None
+    broken_modes: list[Plain] = Field(default_factory=list)
     also: list[Plain] = Field(default_factory=list)
     """Other ways in which the law broke."""
     remark: Witness | None = None

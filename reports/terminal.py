@@ -48,9 +48,8 @@ class Terminal:
 
     def findings(self, report: Report) -> None:
         """The gravest come last, next to the verdict, where a terminal is read."""
-        for result in report.scenarios:
-            label = "WARNED scenario" if result.warning else "Scenario"
-            self.say(f"{label} {wording.scenario_text(result)}", _STYLES["warned"] * result.warning)
+        for text, warning in wording.scenarios(report):
+            self.say(f"{'WARNED scenario' if warning else 'Scenario'} {text}", _STYLES["warned"] * warning)
         found = wording.findings(report)
         for check in sorted(found, key=lambda check: check.outcome == "failed"):
             head, *rest = wording.failure_lines(check)

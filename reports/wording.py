@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from trainconform.reports.figures import Layout
-from trainconform.reports.model import Check, Outcome, Report, ScenarioResult
+from trainconform.reports.model import Check, Outcome, Report
 
 # In the order in which a reader needs them.
 OUTCOME_WORDS: dict[Outcome, str] = {
@@ -63,7 +63,8 @@ def errors(report: Report) -> dict[str, list[Check]]:
 def affected(checks: list[Check]) -> str:
     if len(checks) <= 2:
         return ", ".join(map(name, checks))
-    return f"{len(checks)} checks of {', '.join(dict.fromkeys(check.contract for check in checks))}"
+    contracts = dict.fromkeys(check.contract for check in checks)
+    return f"{len(checks)} checks of {', '.join(contracts) if len(contracts) <= 4 else f'{len(contracts)} contracts'}"
 
 
 def details(check: Check) -> Iterator[tuple[str, str]]:
@@ -77,8 +78,10 @@ def details(check: Check) -> Iterator[tuple[str, str]]:
             ("got", witness.got),
             ("blame", witness.blame),
             ("where", f"{witness.where} {witness.where.function}".strip() if witness.where else ""),
+            ("declared", witness.declared),
             ("usual cause", check.cause.removeprefix("Usually ")),
         ]
+    rows += [("in modes", ", ".join(check.broken_modes))] if len(check.broken_modes) > 1 else []
     rows += [("also", other) for other in check.also]
     rows += [("known because", check.known_reason or ""), ("replay", check.replay or "")]
     return ((label, text) for label, text in rows if text)
@@ -114,9 +117,15 @@ def failure_text(check: Check) -> str:
     return "\n".join(failure_lines(check))
 
 
-def scenario_text(result: ScenarioResult) -> str:
-    where = result.contract + ("" if result.mode == "default" else f", {result.mode}")
-    fate = (
-        f"would run and drop {result.dropped:.1%} of the samples" if result.would == "run" else f"would {result.would}"
-    )
-    return f"{result.name}{f' ({where})' if where else ''} {fate}" + (f": {result.message}" if result.message else "")
+def scenarios(report: Report) -> list[tuple[str, bool]]:
+    """A sentence for each fate of a scenario, and whether it is a warning. Modes with one fate share one."""
+    modes: dict[tuple[str, str, str, bool], list[str]] = {}
+    for own in report.scenarios:
+        fate = f"run and drop {own.dropped:.1%} of the samples" if own.would == "run" else own.would
+        fate += f": {own.message}" if own.message else ""
+        modes.setdefault((own.name, own.contract, fate, own.warning), []).append(own.mode)
+    told = []
+    for (scenario, contract, fate, warning), names in modes.items():
+        where = ", ".join(name for name in [contract, *names] if name not in ("", "default"))
+        told.append((f"{scenario}{f' ({where})' if where else ''} would {fate}", warning))
+    return told

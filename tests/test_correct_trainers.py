@@ -38,7 +38,13 @@ def test_a_trainer_written_another_way_and_with_other_policies_passes():
     # It has no guard, so with uneven shards one rank refuses alone.
     assert set(problems(checks)) == {"ranks.refuse-together"}
     assert with_outcome(checks, "not-applicable") == {
-        *("conditioning.expand", "conditioning.same-forward", "sde.on-policy", "packing.announces-drop"),
+        *(
+            "conditioning.expand",
+            "conditioning.same-forward",
+            "sde.on-policy",
+            "sde.sampling",
+            "packing.announces-drop",
+        ),
         *("prompts.one-rank", "advantages.isolation", "advantages.labels", "ranks.count-guard"),
     }
 
@@ -52,7 +58,7 @@ def test_the_oracle_follows_each_policy(contract, name, value):
 @pytest.mark.parametrize(
     "declared",
     [
-        {"batching": "static", "ragged": "refuse"},
+        {"batching": "static", "ragged": "refuse", "leftover": "short-step"},
         {"batching": "static", "planner": "per-rank"},
         {"planner": "per-rank", "packer": "unspecified", "cap": "hard"},
         {"packer": "unspecified", "cap": "unenforced"},
@@ -79,6 +85,7 @@ def test_packing_policies_combine(declared):
         ("sde.kernel", "cps", "sde.log-prob"),
         ("sde.constant", "out", "sde.log-prob"),
         ("packing.unreachable", "refuse", "packing.minimal-drop"),
+        ("packing.leftover", "short-step", "packing.reachable"),
         ("packing.cap", "hard", "packing.cap"),
         ("packing.static.ragged", "refuse", "packing.reachable"),
         ("prompts.min_repeats", 2, "prompts.guards"),

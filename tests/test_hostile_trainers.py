@@ -23,7 +23,7 @@ def pack_does(statement):
     [
         ("raise ValueError('no')", 1, "a schedule exists, but the trainer refused", 1),
         ("1 / (len(case.lengths) - 3)", 1, "ZeroDivisionError", 1),
-        ("return 'junk'", 3, "could not call the trainer or read its answer", 1),
+        ("return 'junk'", 3, "the answer has another shape", 1),
         ("return []", 1, "without samples", 1),
         ("import sys; sys.exit(0)", 3, "tried to end the process", 1),
         ("raise KeyboardInterrupt", 3, "without an answer", 1),
@@ -63,6 +63,7 @@ def test_a_violation_found_before_a_death_stands(tmp_path):
         ("A = 1", "no trainconform.Adapter"),
         ("class A(Adapter): pass", "must list what it claims"),
         ("class A(Adapter): contracts = ['shedule']", "did you mean 'schedule'"),
+        ("class A(Adapter): contracts = ['schedule']; policy = []", "did you mean 'policies'"),
         ("class A(Adapter): contracts = ['schedule']", "has no method schedule()"),
         ("class A(Adapter): contracts = ['schedule']; packages = ['absent']", "absent is not installed"),
         ("class A(Adapter): contracts = ['schedule']; stand_ins = ['httpx']", "httpx cannot be a stand-in"),

@@ -6,6 +6,7 @@ from importlib import import_module
 import pytest
 import torch
 
+from tests.commands import trainconform
 from trainconform import Adapter, CannotRun
 from trainconform.fixtures.hosting.host import Host
 
@@ -55,6 +56,20 @@ def test_cuda_means_the_cpu(hosted):
     made = [torch.ones(1, device="cuda:0"), torch.ones(1).cuda(), torch.ones(1).to(torch.cuda.current_device())]
     made += [torch.nn.Linear(1, 1).to("cuda").weight, torch.ones(1).to(torch.device("cuda"), torch.float64)]
     assert {tensor.device.type for tensor in made} == {"cpu"}
+
+
+def test_torchs_compiler_stack_imports_beside_the_shim(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def table(t, s):\n    import torch._dynamo\n    assert s is not None\n    return t + 0, s"
+    )
+    adapter = """from trainconform import Adapter
+class A(Adapter):
+    contracts, assumes_cuda = ["sigmas"], True
+    def sigmas(self, timesteps, sigmas, scale):
+        return __import__("own").table(timesteps, sigmas)
+"""
+    (tmp_path / "adapter.py").write_text(adapter)
+    assert trainconform("run", "--adapter=adapter.py:A", "--select=sigmas.stored", cwd=tmp_path).status == 0
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,12 @@ def test_what_a_change_is_called(old, new, kind, reports):
     assert [change.kind for change in changes(*pair)] == ([kind] if kind else [])
 
 
+def test_a_law_that_breaks_in_one_more_mode_is_a_regression(reports):
+    old, new = read_report(reports["faulty"]), read_report(reports["faulty"])
+    next(check for check in new.checks if check.id == "schedule.covers").broken_modes.append("static")
+    assert [change.kind for change in changes(old, new)] == ["broke", "still broken"]
+
+
 @pytest.mark.parametrize("command", ["report", "replay"])
 @pytest.mark.parametrize(
     ("spoil", "words"),

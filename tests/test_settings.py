@@ -92,6 +92,22 @@ def test_known_failures_keep_ci_green_until_they_pass(tmp_path):
     assert done.status == 1 and "listed as a known failure, but it passes" in done.out
 
 
+@pytest.mark.parametrize(
+    ("modes", "outcome", "shown"),
+    [
+        (["dynamic", "static"], "known-failure", ""),
+        (["dynamic"], "failed", "(mode static)"),
+        (["dynamic", "static", "other"], "failed", "does not fail in the mode other"),
+    ],
+)
+def test_a_failure_known_in_one_mode_hides_none_in_another(modes, outcome, shown, tmp_path):
+    write_fork(tmp_path, ("packing", "range(case.ranks)], kept)", "range(case.ranks)], 2 * kept)"))
+    listed = "".join(f'packing.{mode}.step-size = "soon"\n' for mode in modes)
+    (tmp_path / "trainconform.toml").write_text(f"{ADAPTER}[known-failures]\n{listed}")
+    done = trainconform("run", "--effort=quick", "-n1", "--select=packing.step-size", cwd=tmp_path)
+    assert done.ids(outcome) == {"packing.step-size"} and shown in done.out
+
+
 def test_a_stage_of_the_forks_own(tmp_path):
     (tmp_path / "trainconform.toml").write_text(
         '[stages.mine]\nselect = ["schedule.covers"]\neffort = "quick"\nlabels = ["x"]'

@@ -13,7 +13,9 @@ from trainconform.adapters import FastVideo, MilesDiffusion, Reference, Slime
 
 NUMERIC_LAWS = [
     *("conditioning.same-forward", "conditioning.padding", "conditioning.batch-size", "guidance.formula"),
-    *("guidance.joint-equals-split", "sde", "gradient", "advantages.oracle"),
+    *("guidance.joint-equals-split", "sde", "advantages.oracle"),
+    *("gradient.oracle", "gradient.micro-batch-size", "gradient.steps", "gradient.clipping", "gradient.guidance"),
+    *("gradient.sample-identity", "gradient.bf16"),
 ]
 VARIANTS = {
     "reference": Reference,
@@ -45,20 +47,16 @@ def _runs(kind, seeds):
 
 def main(kind, first=0, end=None):
     end = end or {"numeric": 1000 // len(VARIANTS), "real": 20}[kind]
-    runs, alarms, closest = 0, 0, (0.0, "")
-    for name, seed, checks in _runs(kind, range(int(first), int(end))):
-        runs += 1
+    alarms, closest = 0, (0.0, "")
+    for runs, (name, seed, checks) in enumerate(_runs(kind, range(int(first), int(end))), 1):
         for check in checks.values():
             if check.outcome in ("failed", "error"):
                 alarms += 1
                 print(f"\nFALSE ALARM {name}, seed {seed}: {check.id}: {check.message} {check.failure}")
             for figure in check.remark.figures if check.remark and check.outcome == "passed" else ():
                 closest = max(closest, (figure.error / figure.tolerance, check.id))
-        print(
-            f"\r{kind}: {runs} runs, {alarms} false alarms; the closest, {closest[1]}, used {closest[0]:.0%} of its tolerance",
-            end="",
-            flush=True,
-        )
+        margin = f"the closest, {closest[1]}, used {closest[0]:.0%} of its tolerance"
+        print(f"\r{kind}: {runs} runs, {alarms} false alarms; {margin}", end="", flush=True)
     print()
     return 1 if alarms else 0
 

@@ -47,7 +47,7 @@ TARGETS = {
         [
             Part(
                 "miles/utils/train_data_utils.py",
-                "flatten sigmas split schedule",
+                "flatten sigmas split schedule gradient",
                 "scheduler_meta.*|convert_samples|_expand_s.*|_sample_req.*|_build_per.*|split_by_dp|build_microbatch.*",
                 "debug|mode not in",
             ),

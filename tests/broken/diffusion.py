@@ -50,6 +50,11 @@ FAULTS = [
     fault(
         "first row's step for all", "sde.batched", ("sde", "torch.tensor(step.steps,", "torch.tensor(step.steps[:1],")
     ),
+    fault(
+        "noise of unit size",
+        "sde.sampling",
+        ("sde", "_next_latent(step).sample()", "_next_latent(step).mean + torch.randn_like(step.latent)"),
+    ),
     fault("latent stored in bf16", "sde.on-policy", ("sde", "return drawn,", "return drawn.bfloat16().float(),")),
     fault("sum without a mean", "gradient.oracle", ("loop", "losses.sum() / pairs_per_step", "losses.sum()")),
     fault("mean of means", "gradient.oracle gradient.micro-batch-size", MEAN_OF_MEANS),
@@ -63,6 +68,7 @@ FAULTS = [
         ),
     ),
     fault("no zero_grad", "gradient.steps", ("loop", "        job.optimizer.zero_grad()\n", "")),
+    fault("remainder ignored", "gradient.no-silent-drop", ("loop", "None if extra else ", "")),
     fault("optimistic bound", "gradient.clipping", ("loop", "torch.minimum", "torch.maximum")),
     fault(
         "advantage clamped from above only", "gradient.clipping", ("loop", "clamp(-job.advantage_limit,", "clamp(None,")

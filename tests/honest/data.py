@@ -45,11 +45,11 @@ def schedule(per_step, steps, size, policy):
 
 
 def _bins(samples, lengths, cap, policy):
-    """Tighter than first-fit where the packer is unspecified, and one overfull bin where the cap is unenforced."""
+    """Longest first unless the packer is first-fit, and one overfull bin where the cap is unenforced."""
     if policy.cap == "unenforced" and policy.packer == "unspecified":
         return [list(samples)]
     bins = []
-    for sample in sorted(samples, key=lambda s: -lengths[s]) if policy.packer == "unspecified" else samples:
+    for sample in sorted(samples, key=lambda s: -lengths[s]) if policy.packer != "first-fit" else samples:
         assert policy.cap != "hard" or lengths[sample] <= cap, "oversize"
         fitting = [b for b in bins if sum(lengths[s] for s in b) + lengths[sample] <= cap]
         fitting[0].append(sample) if fitting else bins.append([sample])
@@ -75,7 +75,7 @@ def _group(case):
 def pack(case, policy):
     ids, steps = list(dict.fromkeys(case.rollout_ids)), []
     align = case.ranks * _group(case)
-    while len(ids) >= case.rollouts_per_step:
+    while len(ids) >= (1 if policy.leftover == "short-step" else case.rollouts_per_step):
         kept, ids = ids[: case.rollouts_per_step], ids[case.rollouts_per_step :]
         while True:
             order = {rollout: place for place, rollout in enumerate(kept)}

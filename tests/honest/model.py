@@ -85,6 +85,7 @@ def _loss(job, pair, v, policy, habits):
 
 def train(job, pairs, policies, habits):
     """Accumulates sums, and divides the gradients at the end. It has no count guard."""
+    assert len(pairs) % job.steps == 0, "uneven steps"
     per_step = len(pairs) // job.steps
     for step in data.schedule(per_step, job.steps, job.micro_batch_size, policies["schedule"]):
         size = habits.own_size or job.micro_batch_size

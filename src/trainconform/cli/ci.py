@@ -17,7 +17,7 @@ from trainconform.contract.version import VERSION
 from trainconform.reports.terminal import Terminal
 from trainconform.runner.identity import libraries
 from trainconform.runner.journal import Order
-from trainconform.runner.settings import Settings, settings_in
+from trainconform.runner.settings import Settings, SettingsFile, settings_above
 from trainconform.runner.stages import stages
 from trainconform.runner.supervisor import load_in_child
 from trainconform.runner.target import Target, choose_target, existing_folder
@@ -50,8 +50,7 @@ def _trainer_options(target: Target, settings: Settings, fork: Path) -> list[str
     return [f"--source={os.path.relpath(target.source, fork)}"]
 
 
-def _jobs(fork: Path) -> list[_Job]:
-    file = settings_in(fork)
+def _jobs(fork: Path, file: SettingsFile | None) -> list[_Job]:
     settings = file.load() if file else Settings()
     target = choose_target(None, None, settings, fork)
     options = _trainer_options(target, settings, fork)
@@ -102,8 +101,10 @@ def _miles_files(fork: Path, jobs: list[_Job]) -> dict[str, str]:
 
 
 def main(args: Namespace) -> int:
-    fork = existing_folder(args.source, Path.cwd())
-    jobs, requirement = _jobs(fork), args.install or _origin()
+    folder = existing_folder(args.source, Path.cwd())
+    file = settings_above(folder)
+    fork = file.path.parent if file else folder
+    jobs, requirement = _jobs(fork, file), args.install or _origin()
     advice = []
     if args.system == "miles":
         files = _miles_files(fork, jobs)

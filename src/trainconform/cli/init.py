@@ -6,7 +6,7 @@ from pathlib import Path
 from trainconform.cli.scaffold import render, write_files
 from trainconform.contract.errors import UsageError
 from trainconform.reports.terminal import Terminal
-from trainconform.runner.settings import SettingsFile
+from trainconform.runner.settings import settings_above
 from trainconform.runner.target import existing_folder, recognise
 
 _ADAPTER_FILE = "conformance_adapter.py"
@@ -14,9 +14,9 @@ _ADAPTER_FILE = "conformance_adapter.py"
 
 def main(args: Namespace) -> int:
     folder = existing_folder(args.source, Path.cwd())
-    pyproject = folder / "pyproject.toml"
-    if pyproject.is_file() and SettingsFile(pyproject).table() is not None:
-        raise UsageError(f"{pyproject} already holds the settings, so nothing was written")
+    other = None if (folder / "trainconform.toml").exists() else settings_above(folder)
+    if other and (other.path.parent == folder or not args.force):
+        raise UsageError(f"{other.path} already holds the settings, so nothing was written")
     known = recognise(folder)
     files = {"trainconform.toml": render("settings", adapter=known or f"{_ADAPTER_FILE}:MyTrainer")}
     if known:

@@ -104,7 +104,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     try:
-        return _parser().parse_args(argv)
+        args, extra = _parser().parse_known_args(argv)
+        if extra:
+            raise UsageError(f"unrecognized arguments: {' '.join(extra)} (see `trainconform {args.command} --help`)")
+        return args
     except UsageError:
         if argv[:1] == ["run"]:
             # A CI job that goes on to upload the folder must not find the last run's report there.

@@ -61,7 +61,8 @@ class Packing(Policy):
     planner: Literal["central", "per-rank"] = "central"
     unreachable: Literal["drop-trailing", "refuse"] = "drop-trailing"
     cap: Literal["lone-oversize", "hard", "unenforced"] = "lone-oversize"
-    packer: Literal["first-fit", "unspecified"] = "first-fit"
+    packer: Literal["first-fit", "first-fit-decreasing", "unspecified"] = "first-fit"
+    leftover: Literal["drop", "short-step"] = "drop"
     ragged: Literal["short-tail", "refuse"] = "short-tail"
     context_parallel: bool = True
     virtual_pipeline: bool = True

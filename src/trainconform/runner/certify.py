@@ -72,6 +72,8 @@ class Certification:
     def _check(self, law: Law, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> Check:
         device, selected = device_of(law, self.order.device), law.id in self.order.laws
         check = blank_check(law, device)
+        listed = {verdict.known_key(key): reason for key, reason in self.known_failures.items()}
+        known = {mode: reason for (law_id, mode), reason in listed.items() if law_id == law.id}
         if not loaded.error and law.contract not in loaded.contracts:
             check.outcome, check.message = "not-claimed", f"the adapter does not claim {law.contract}"
         elif not selected:
@@ -80,14 +82,14 @@ class Certification:
             check.message = loaded.error
         else:
             probes = [self.order.replay.probe] if self.order.replay else [probe.name for probe in law.probes]
-            check, finding = conclude(law, device, [sweeps[name] for name in probes])
+            check, finding = conclude(law, device, [sweeps[name] for name in probes], known)
             if finding:
                 check.case_file = f"cases/{law.id}{'.cuda' * (device == 'cuda')}.json"
                 self.cases[check.case_file] = self._saved(check, finding)
         check.stage = home_stage(law, device)
         verdict.apply_strictness(check, self.strict)
-        if selected and law.id in self.known_failures:
-            verdict.apply_known_failure(check, self.known_failures[law.id])
+        if selected and known:
+            verdict.apply_known_failures(check, known)
         return check
 
     def _saved(self, check: Check, finding: Finding) -> SavedCase:

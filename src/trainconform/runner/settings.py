@@ -14,6 +14,7 @@ from trainconform.contract.policies import CONTRACTS
 from trainconform.contract.scenario import Scenario, Section
 from trainconform.reports.model import Device, Effort
 from trainconform.runner.files import read_text
+from trainconform.runner.verdict import known_key
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -109,7 +110,7 @@ class SettingsFile:
                 raise self.error(("policies", *key.split(".")), str(error)) from None
         settings.policies = policies
         for law, reason in settings.known_failures.items():
-            if law not in all_laws():
+            if known_key(law)[0] not in all_laws():
                 raise self.error(("known-failures", law), unknown("law", law, all_laws()))
             if not reason.strip():
                 raise self.error(("known-failures", law), "a known failure needs a reason")
@@ -155,9 +156,12 @@ def settings_in(folder: Path) -> SettingsFile | None:
     return found[0] if found else None
 
 
-def find_settings(source: Path | None) -> SettingsFile | None:
-    """In the source, or else in the current folder and those above it within its repository."""
-    here = Path.cwd()
-    folders = [here, *here.parents]
+def settings_above(start: Path) -> SettingsFile | None:
+    """In this folder, or in the nearest above it within its repository."""
+    folders = [start, *start.parents]
     top = next((at for at, folder in enumerate(folders) if (folder / ".git").exists()), 0)
-    return next(filter(None, map(settings_in, [source, here] if source else folders[: top + 1])), None)
+    return next(filter(None, map(settings_in, folders[: top + 1])), None)
+
+
+def find_settings(source: Path | None) -> SettingsFile | None:
+    return settings_above(Path.cwd()) if source is None else settings_in(source) or settings_in(Path.cwd())

@@ -1,8 +1,10 @@
 """The verdict, from the list of checks that should have run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trainconform.reports.model import Check, ScenarioResult, Verdict
+
+ALL_MODES = ""
 
 
 def apply_strictness(check: Check, strict: bool) -> None:
@@ -10,15 +12,25 @@ def apply_strictness(check: Check, strict: bool) -> None:
         check.outcome = "failed"
 
 
-def apply_known_failure(check: Check, reason: str) -> None:
+def known_key(key: str) -> tuple[str, str]:
+    """The law and the mode in "contract.law" or "contract.mode.law". No mode stands for all."""
+    parts = key.split(".")
+    return (f"{parts[0]}.{parts[2]}", parts[1]) if len(parts) == 3 and parts[1] else (key, ALL_MODES)
+
+
+def apply_known_failures(check: Check, reasons: Mapping[str, str]) -> None:
     """A listed failure keeps CI green. One that no longer fails would hide its own return, so it fails."""
-    check.known_reason = reason
-    if check.outcome in ("failed", "warned"):
+    check.known_reason = "; ".join(reasons.values())
+    named = set(reasons) - {ALL_MODES}
+    if check.outcome == "error" or (ALL_MODES not in reasons and set(check.broken_modes) - named):
+        return
+    if check.broken_modes and named <= set(check.broken_modes):
         check.outcome = "known-failure"
-    elif check.outcome in ("passed", "not-applicable", "not-claimed"):
-        now = "passes" if check.outcome == "passed" else f"is {check.outcome.replace('-', ' ')}"
-        check.outcome = "failed"
-        check.message = f"listed as a known failure, but it {now}; remove it from the settings"
+        return
+    now = "passes" if check.cases else f"is {check.outcome.replace('-', ' ')}"
+    if mended := sorted(named - set(check.broken_modes)):
+        now = f"does not fail in the mode {mended[0]}"
+    check.outcome, check.message = "failed", f"listed as a known failure, but it {now}; remove it from the settings"
 
 
 def verdict(checks: Sequence[Check], scenarios: Sequence[ScenarioResult], strict: bool) -> Verdict:
