@@ -17,11 +17,18 @@ _ROUNDINGS = 8
 _ABOUT_ZERO = 0.01
 
 
+def _known_rewards(case: AdvantagesCase) -> list[list[float]]:
+    return [[reward for reward in group if not isinstance(reward, str)] for group in case.groups]
+
+
 def _oracle(trial: Normalising) -> tuple[list[float], list[float]]:
-    """The advantages, and for each how far fp32 rounding of the rewards and their mean can move it."""
     relevant(not is_degenerate(trial.case))
-    groups = [[float(reward) for reward in group] for group in trial.case.groups]
-    batch, policy = [reward for group in groups for reward in group], trial.policy(Advantages)
+    return _formula(_known_rewards(trial.case), trial.policy(Advantages))
+
+
+def _formula(groups: list[list[float]], policy: Advantages) -> tuple[list[float], list[float]]:
+    """The advantages, and for each how far fp32 rounding of the rewards and their mean can move it."""
+    batch = [reward for group in groups for reward in group]
     exact, slack = [], []
     for group in groups:
         divisor = oracle.divisor(group, batch, policy)
@@ -107,18 +114,22 @@ def test_one_bad_sample_spoils_no_other(trial: Normalising) -> None:
 
     One failed reward call puts NaN into every weight.
 
-    Usually the sample std of one value, or a NaN, goes straight into the mean.
+    Usually the sample std of one value or a NaN goes straight into the mean, or a missing reward counts as 0.
     """
     relevant(is_degenerate(trial.case) and sum(map(len, trial.case.groups)) > 1)
     if trial.declined():
         return
     rewards = [reward for group in trial.case.groups for reward in group]
-    for reward, advantage in zip(rewards, trial.answer.plain, strict=True):
-        if not isinstance(reward, str) and not math.isfinite(advantage):
-            expected = "a finite advantage for every sample that has a reward"
-            raise Violation(
-                "a sample with a good reward got no finite advantage", expected=expected, got=trial.answer.plain
-            )
+    got = [own for reward, own in zip(rewards, trial.answer.plain, strict=True) if not isinstance(reward, str)]
+    if not all(map(math.isfinite, got)):
+        expected = "a finite advantage for every sample that has a reward"
+        raise Violation("a sample with a good reward got no finite advantage", expected=expected, got=got)
+    groups = _known_rewards(trial.case)
+    if not is_ragged(trial.case) and min(map(len, groups)) > 1:
+        exact, slack = _formula(groups, trial.policy(Advantages))
+        # To give a spoiled group no advantage at all is fair too.
+        exact = [0.0 if own == 0 else right for own, right in zip(got, exact, strict=True)]
+        _compare(got, exact, slack, "a missing reward moved the other samples' advantages")
 
 
 @law("advantages.constant-group", GROUPS, should=True)

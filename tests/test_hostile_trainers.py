@@ -24,6 +24,7 @@ def pack_does(statement):
         ("raise ValueError('no')", 1, "a schedule exists, but the trainer refused", 1),
         ("1 / (len(case.lengths) - 3)", 1, "ZeroDivisionError", 1),
         ("return 'junk'", 3, "the answer has another shape", 1),
+        ("assert 'PYTEST_CURRENT_TEST' in __import__('os').environ", 1, "the trainer refused", 2),
         ("return []", 1, "without samples", 1),
         ("import sys; sys.exit(0)", 3, "tried to end the process", 1),
         ("raise KeyboardInterrupt", 3, "without an answer", 1),

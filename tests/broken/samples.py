@@ -82,6 +82,9 @@ FAULTS = [
         "advantages.ragged",
         ("advantages", "count = group_sum(torch.ones_like(values))", "count = torch.bincount(group).max()"),
     ),
+    fault(
+        "a missing reward counts as 0", "advantages.finite", ("advantages", "torch.nan if r is None", "0 if r is None")
+    ),
     fault("NaN in the mean", "advantages.finite", ("advantages", "torch.where(known, of, 0.0)", "of")),
     fault(
         "fp32 with a tiny eps",

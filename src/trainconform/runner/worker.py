@@ -11,6 +11,7 @@ import time
 from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
+from unittest.mock import patch
 
 import pytest
 
@@ -101,7 +102,11 @@ def _run(request: pytest.FixtureRequest) -> None:
     if (own := examination()) and probe.contract in own.host.adapter.contracts and not journal.sweep(probe.name):
         saved = order.replay
         replay = None if saved is None else (saved.mode, codec(probe.case_type).validate_python(saved.case))
-        own.sweep(probe, order.device, replay)
+        # Some trainers take another path when they see that they run under pytest.
+        with patch.dict(os.environ):
+            for name in [name for name in os.environ if name.startswith("PYTEST_")]:
+                del os.environ[name]
+            own.sweep(probe, order.device, replay)
 
 
 @pytest.fixture
