@@ -9,6 +9,7 @@ import torch
 from tests.commands import trainconform
 from trainconform import Adapter, CannotRun
 from trainconform.fixtures.hosting.host import Host
+from trainconform.fixtures.models import qwen
 
 
 class Bare(Adapter):
@@ -50,6 +51,15 @@ def test_nothing_is_left_behind(tmp_path):
     assert not {"own", "cluster"} & set(sys.modules)
     assert before == (sys.path, torch.cuda.current_device, torch.cat)
     assert [path.name for path in tmp_path.iterdir()] == ["own.py"]
+
+
+def test_a_fresh_model_shares_nothing_that_a_trainer_changes():
+    shared, fresh = (make(0, torch.float32, "cpu") for make in (qwen.shared_model, qwen.fresh_model))
+    assert all(torch.equal(value, fresh.state_dict()[name]) for name, value in shared.state_dict().items())
+    assert not set(fresh.modules()) & set(shared.modules())
+    assert not {p.data_ptr() for p in fresh.parameters()} & {p.data_ptr() for p in shared.parameters()}
+    fresh.register_forward_hook(print)
+    assert not shared._forward_hooks
 
 
 def test_cuda_means_the_cpu(hosted):
