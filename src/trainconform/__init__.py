@@ -6,12 +6,24 @@ What an adapter needs is exported here. The other public modules are `trainconfo
 
 from trainconform.contract.adapter import Adapter
 from trainconform.contract.cases.samples import PackingCase, PromptsCase
-from trainconform.contract.data import Job, Pair, PairId, Payload, PlannedStep, Rollout, SdeStep, Text
+from trainconform.contract.data import (
+    Completion,
+    Job,
+    Pair,
+    PairId,
+    Payload,
+    PlannedStep,
+    Rollout,
+    SdeStep,
+    Text,
+    TokenJob,
+)
 from trainconform.contract.errors import CannotRun
 
 __all__ = [
     "Adapter",
     "CannotRun",
+    "Completion",
     "Job",
     "PackingCase",
     "Pair",
@@ -22,4 +34,5 @@ __all__ = [
     "Rollout",
     "SdeStep",
     "Text",
+    "TokenJob",
 ]

@@ -11,6 +11,19 @@ from trainconform.contract.policies import (
     Schedule,
     Sde,
     Split,
+    Tokens,
 )
 
-__all__ = ["Advantages", "Flatten", "Guidance", "Packing", "Policy", "Prompts", "Ranks", "Schedule", "Sde", "Split"]
+__all__ = [
+    "Advantages",
+    "Flatten",
+    "Guidance",
+    "Packing",
+    "Policy",
+    "Prompts",
+    "Ranks",
+    "Schedule",
+    "Sde",
+    "Split",
+    "Tokens",
+]

@@ -14,7 +14,18 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
     from trainconform.contract.cases.samples import PackingCase, PromptsCase
-    from trainconform.contract.data import Job, Pair, PairId, Payload, PlannedStep, Rollout, SdeStep, Text
+    from trainconform.contract.data import (
+        Completion,
+        Job,
+        Pair,
+        PairId,
+        Payload,
+        PlannedStep,
+        Rollout,
+        SdeStep,
+        Text,
+        TokenJob,
+    )
 
 
 class Flatten(Protocol):
@@ -108,3 +119,13 @@ class Prompts(Protocol):
 class Advantages(Protocol):
     def advantages(self, rewards: list[float | None], groups: list[int], group_size: int) -> Iterable[float]:
         """One advantage for each reward. `groups` labels the rows; `group_size` is the nominal size."""
+
+
+class Tokens(Protocol):
+    """Runs once on each rank, inside a process group. The suite averages the ranks' gradients, as DDP does."""
+
+    def train_tokens(self, job: TokenJob, completions: list[Completion]) -> None:
+        """Run the trainer's whole loop on this rank's share of one generation batch, without KL or entropy terms.
+
+        The loop may reorder the completions: the model sees which of them each step trains on.
+        """

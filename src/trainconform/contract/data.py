@@ -123,3 +123,34 @@ class PlannedStep(NamedTuple):
     """For each rank, for each micro-batch, its samples' indices in the case."""
     size: int | None = None
     """The step size that the trainer reports for loss scaling."""
+
+
+@dataclass
+class Completion:
+    """One sequence that a language model sampled. Token 0 is padding, and token 1 ends a sequence."""
+
+    prompt: list[int]
+    tokens: list[int]
+    """At most 16. The last is token 1, unless the completion was truncated."""
+    mask: list[bool]
+    """Which of `tokens` are trained on. None of a truncated completion's are."""
+    log_probs: list[float]
+    """Of `tokens` under the model as it is, so that every ratio is 1."""
+    advantage: float
+
+
+@dataclass
+class TokenJob:
+    """All that one rank of a language-model trainer needs, besides its completions."""
+
+    model: torch.nn.Module
+    """`model(input_ids, attention_mask, position_ids).logits`, which is `model.head(model.body(...))`.
+
+    Rows may be padded on either side, or packed with positions that start again at 0.
+    """
+    optimizer: torch.optim.Optimizer
+    """Records the gradient at each `step()` and changes no weight. Turn gradient clipping off."""
+    device: torch.device
+    steps: int
+    """Optimizer steps for these completions. Each takes an equal share."""
+    micro_batch_size: int

@@ -90,8 +90,22 @@ class Ranks(Policy):
     count_guard: bool = True
 
 
+class Tokens(Policy):
+    contract = "tokens"
+    aggregation: Literal["token-mean", "token-sum", "sequence-mean", "constant-divisor"] = "token-mean"
+    denominator: Literal["step", "generation-batch", "micro-batch"] = "step"
+    """Whose tokens token-mean counts. Declare micro-batch only where the trainer documents that dependence."""
+    divisor: float = Field(default=1.0, gt=0, allow_inf_nan=False)
+    """Under constant-divisor, what each sequence's sum is divided by before the mean over sequences."""
+    empty_sequences: Literal["counted", "left-out"] = "counted"
+    """Whether a mean over sequences counts those whose every token is masked."""
+    ragged: Literal["short-tail", "refuse"] = "short-tail"
+    masks: bool = True
+    """Whether the trainer can leave tokens of a completion out of the loss."""
+
+
 _KINDS = (Flatten, Sigmas, Split, Schedule, Conditioning, Guidance, Sde, Gradient, Packing, Prompts, Advantages, Ranks)
-CONTRACTS: dict[str, type[Policy]] = {kind.contract: kind for kind in _KINDS}
+CONTRACTS: dict[str, type[Policy]] = {kind.contract: kind for kind in (*_KINDS, Tokens)}
 
 
 def choices(contract: str) -> dict[str, str]:
