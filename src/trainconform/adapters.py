@@ -5,5 +5,7 @@ from trainconform.fixtures.adapters.flow_grpo import FlowGrpo
 from trainconform.fixtures.adapters.miles_diffusion import MilesDiffusion
 from trainconform.fixtures.adapters.reference import Reference
 from trainconform.fixtures.adapters.slime import Slime
+from trainconform.fixtures.adapters.trl import Trl
+from trainconform.fixtures.adapters.verl import Verl
 
-__all__ = ["FastVideo", "FlowGrpo", "MilesDiffusion", "Reference", "Slime"]
+__all__ = ["FastVideo", "FlowGrpo", "MilesDiffusion", "Reference", "Slime", "Trl", "Verl"]
