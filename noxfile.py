@@ -114,3 +114,28 @@ def benchmarks(session: nox.Session) -> None:
     """Speed and memory, as ratios to one import of torch and the model. Needs $TRAINCONFORM_CHECKOUTS."""
     set_up(session, extra="test")
     session.run("python", "-m", "pytest", "benchmarks", *session.posargs)
+
+
+# What verl and TRL import. The two themselves are installed with --no-deps: verl alone would bring Ray and wandb.
+LANGUAGE_MODEL_PINS = (
+    "accelerate==1.16.0",
+    "cloudpickle==3.1.3",
+    "codetiming==1.4.0",
+    "datasets==5.2.0",
+    "huggingface_hub==1.33.0",
+    "hydra-core==1.3.8",
+    "msgpack==1.2.4",
+    "omegaconf==2.3.1",
+    "peft==0.22.0",
+    "tensordict==0.10.0",
+    "torchdata==0.11.0",
+    "transformers==5.10.4",
+)
+LANGUAGE_MODEL_TRAINERS = ("trl==1.20.0", "verl==0.9.1")
+
+
+@nox.session
+def field(session: nox.Session) -> None:
+    """Real public bugs, before and after their fixes. `-- --pypi` leaves out what needs $TRAINCONFORM_CHECKOUTS."""
+    set_up(session, *LANGUAGE_MODEL_PINS)
+    session.run("python", "-m", "field", "--folder", str(session.cache_dir / "field"), *session.posargs)

@@ -1,0 +1,69 @@
+"""Certifies each side of each row of the record. The exit status is 0 if all that ran came out as recorded."""
+
+import argparse
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from field.certify import NoReport, certify, differences
+from field.record import Record, Run, load
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("nox -s field --", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ID", help="only these rows")
+    parser.add_argument("--pypi", action="store_true", help="only the sides that need no checkout")
+    parser.add_argument("--folder", type=Path, required=True, help="for the installed releases and the reports")
+    return parser
+
+
+def _result(run: Run) -> str:
+    if run.cannot_run:
+        return "cannot run"
+    return "breaks " + ", ".join(run.broken) if run.broken else "holds " + (", ".join(run.select) or "every law")
+
+
+def _source(run: Run) -> Path | None:
+    checkouts = os.environ.get("TRAINCONFORM_CHECKOUTS")
+    folder = Path(checkouts, run.checkout).resolve() if checkouts and run.checkout else None
+    return folder if folder and folder.is_dir() else None
+
+
+def main(arguments: Sequence[str], record: Record) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if unknown := set(options.rows) - {row.id for row in record.rows}:
+        parser.error(f"no row has the id {min(unknown)!r}")
+    folder = options.folder.resolve()
+    runs = [run for row in record.rows if not options.rows or row.id in options.rows for run in row.runs()]
+    left_out = [run for run in runs if run.checkout and (options.pypi or not _source(run))]
+    ran = [run for run in runs if run not in left_out]
+    right: dict[str, set[str]] = defaultdict(set)
+    wrong = set()
+    for run in ran:
+        start, out = time.monotonic(), folder / "reports" / run.row.id / run.version.split()[0].replace("==", "-")
+        try:
+            found = differences(run, certify(run, _source(run), folder / "packages", out))
+        except NoReport as trouble:
+            found = [str(trouble)]
+        line = f"{run.row.id:28} {run.side:7} {run.version.split()[0]:24} {_result(run)}"
+        print(f"{'DIFFERS' if found else 'ok':8}{line} ({time.monotonic() - start:.0f} s)", flush=True)
+        if found:
+            print(*(f"        {text}" for text in [*found, f"see {out}"]), sep="\n", flush=True)
+            wrong.add(run.row.id)
+        else:
+            right[run.row.id].add(run.side)
+    for run in left_out:
+        print(f"not run {run.row.id:28} {run.side:7} needs $TRAINCONFORM_CHECKOUTS/{run.checkout}")
+    caught = [bug for bug in record.bug if bug.status == "caught"]
+    shown = sum(bug.id not in wrong and right[bug.id] == {"faulty", "mended"} for bug in caught)
+    print(f"{len(ran)} runs, {len(left_out)} not run, {len(wrong)} rows differ from the record")
+    print(f"{shown} of {len(caught)} recorded bugs were caught before the fix and gone after it")
+    return int(bool(wrong) or not ran)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:], load()))

@@ -1,0 +1,87 @@
+"""Certifies one version of a trainer, and says how the report differs from the record."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from field.record import Run
+from trainconform.fixtures.adapters import SHIPPED
+
+_NARROWED = """from trainconform.adapters import {0}
+
+
+class Narrowed({0}):
+    def policies_for(self, contract):
+        return [policy for policy in super().policies_for(contract) if policy.mode in {1!r}]
+"""
+
+
+class NoReport(Exception):
+    """A release did not install, or the run ended without a report."""
+
+
+def install(release: str, packages: Path) -> Path:
+    """Without its dependencies, which the session pins once for all versions."""
+    folder = packages / release.replace("==", "-")
+    if not folder.is_dir():
+        # Renamed when whole, so that an interrupted install is never taken for a finished one.
+        partial = packages / f"{folder.name}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        command = [sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:", "--target", str(partial)]
+        done = subprocess.run([*command, release], capture_output=True, text=True)
+        if done.returncode:
+            raise NoReport(f"pip could not install {release}: {done.stderr.strip()[-300:]}")
+        partial.rename(folder)
+    return folder
+
+
+def certify(run: Run, source: Path | None, packages: Path, out: Path) -> list[dict[str, Any]]:
+    """The checks of the report, which is left in `out`."""
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir(parents=True)
+    adapter = run.row.adapter
+    if run.row.modes:
+        (out / "narrowed.py").write_text(_NARROWED.format(SHIPPED[adapter].target.partition(":")[2], run.row.modes))
+        adapter = "narrowed.py:Narrowed"
+    options = ["--adapter", adapter, "--out", "report", "-n", "1"]
+    options += ["--source", str(source)] if source else []
+    options += ["--select", ",".join(run.select)] if run.select else []
+    options += [word for setting in run.row.set for word in ("--set", setting)]
+    path = [*(str(install(release, packages)) for release in run.releases), os.environ.get("PYTHONPATH")]
+    done = subprocess.run(
+        [sys.executable, "-m", "trainconform", "run", *options],
+        cwd=out,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
+        capture_output=True,
+        text=True,
+    )
+    report = out / "report" / "report.json"
+    if not report.is_file():
+        raise NoReport(f"the run left no report: {(done.stdout + done.stderr).strip()[-300:]}")
+    checks: list[dict[str, Any]] = json.loads(report.read_text(encoding="utf-8"))["checks"]
+    return checks
+
+
+def differences(run: Run, checks: list[dict[str, Any]]) -> list[str]:
+    selected = [check for check in checks if check["outcome"] not in ("not-selected", "not-claimed")]
+    named = {*run.broken, *(name for name in run.select if "." in name)}
+    found = [f"{law} was not judged" for law in sorted(named - {check["id"] for check in selected})]
+    for check in selected:
+        if run.cannot_run:
+            recorded = "error"
+        elif check["id"] in run.broken:
+            recorded = "failed" if check["level"] == "must" else "warned"
+        else:
+            recorded = (
+                "not-applicable" if check["outcome"] == "not-applicable" and check["id"] not in named else "passed"
+            )
+        if check["outcome"] != recorded:
+            found.append(f"{check['id']} is {check['outcome']}, and recorded as {recorded}. {check['message']}".strip())
+    told = [[check["message"], check.get("failure"), check.get("also")] for check in selected]
+    if (run.broken or run.cannot_run) and run.row.says not in json.dumps(told, ensure_ascii=False):
+        found.append(f"the report does not say {run.row.says!r}")
+    return found if selected else ["no law was judged"]

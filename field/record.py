@@ -1,0 +1,100 @@
+"""Reads record.toml, and turns its rows into runs with an expected result."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_PART = r"([A-Za-z][\w-]*==[\w.]+|[A-Za-z]\w*-[0-9a-f]{7})"
+# Releases as NAME==VERSION and at most one checkout as REPOSITORY-COMMIT, separated by spaces.
+Version = Annotated[str, Field(pattern=rf"^{_PART}( {_PART})*$")]
+
+
+class Row(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    id: str = Field(pattern=r"^[a-z0-9.-]+$")
+    adapter: str
+    modes: tuple[str, ...] = ()
+    """Where other modes have other faults, or only cost time. All, if none."""
+    set: tuple[str, ...] = ()
+    says: str = ""
+    """Words of the failure or the error, which tell this fault from another under the same law."""
+
+
+class Run(NamedTuple):
+    row: Row
+    side: str
+    version: str
+    select: tuple[str, ...]
+    broken: tuple[str, ...] = ()
+    """Must-laws that fail and should-laws that warn. Every other selected law holds."""
+    cannot_run: bool = False
+
+    @property
+    def releases(self) -> list[str]:
+        return [part for part in self.version.split() if "==" in part]
+
+    @property
+    def checkout(self) -> str | None:
+        return next((part for part in self.version.split() if "==" not in part), None)
+
+
+class Bug(Row):
+    status: Literal["caught", "unfixed", "missed", "ours"]
+    fault: str
+    link: str = ""
+    laws: tuple[str, ...] = Field(min_length=1)
+    faulty: tuple[Version, ...] = ()
+    mended: tuple[Version, ...] = ()
+    note: str = ""
+
+    @model_validator(mode="after")
+    def _has_its_evidence(self) -> "Bug":
+        if (self.status == "ours") == bool(self.link):
+            raise ValueError("a public bug has a link, and a finding of our own has none")
+        if (self.status == "caught") != bool(self.mended):
+            raise ValueError("a bug counts as caught if it has a mended side, and only then")
+        if not (self.note if self.status == "missed" else self.faulty):
+            raise ValueError("a miss needs a note that says why, and any other row a faulty side")
+        return self
+
+    def runs(self) -> list[Run]:
+        broken = () if self.status == "missed" else self.laws
+        return [Run(self, "faulty", version, self.laws, broken) for version in self.faulty] + [
+            Run(self, "mended", version, self.laws) for version in self.mended
+        ]
+
+
+class Trainer(Row):
+    """A whole verdict, which shows that no other law raises a false alarm."""
+
+    version: Version
+    select: tuple[str, ...] = ()
+    broken: tuple[str, ...] = ()
+    cannot_run: bool = False
+
+    def runs(self) -> list[Run]:
+        return [Run(self, "whole", self.version, self.select, self.broken, self.cannot_run)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    bug: list[Bug] = []
+    trainer: list[Trainer] = []
+
+    @property
+    def rows(self) -> list[Bug | Trainer]:
+        return [*self.bug, *self.trainer]
+
+
+def load() -> Record:
+    file = Path(__file__).with_name("record.toml")
+    return Record.model_validate(tomllib.loads(file.read_text(encoding="utf-8")))
