@@ -13,6 +13,22 @@ TORCH = "torch==2.13.0"
 DIFFUSERS = "diffusers==0.37.0"
 # Older ones install and run, and are reported as the cause of what then fails.
 OLDEST_THAT_CERTIFY = ("torch==2.9.0", "diffusers==0.37.0")
+# What verl and TRL import. The two themselves are installed with --no-deps: verl alone would bring Ray and wandb.
+LANGUAGE_MODEL_PINS = (
+    "accelerate==1.16.0",
+    "cloudpickle==3.1.3",
+    "codetiming==1.4.0",
+    "datasets==5.2.0",
+    "huggingface_hub==1.33.0",
+    "hydra-core==1.3.8",
+    "msgpack==1.2.4",
+    "omegaconf==2.3.1",
+    "peft==0.22.0",
+    "tensordict==0.10.0",
+    "torchdata==0.11.0",
+    "transformers==5.10.4",
+)
+LANGUAGE_MODEL_TRAINERS = ("trl==1.20.0", "verl==0.9.1")
 
 ROOT = Path(__file__).parent.resolve()
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
@@ -40,6 +56,12 @@ def set_up(
     is_current = stamp.exists() and stamp.read_text() == digest
     if not is_current and session.run_install("python", "-m", "pip", "install", *wanted, silent=True) is not None:
         stamp.write_text(digest)
+
+
+def set_up_language_models(session: nox.Session) -> None:
+    set_up(session, *LANGUAGE_MODEL_PINS, extra="test")
+    if has_own_environment(session):
+        session.install("--no-deps", *LANGUAGE_MODEL_TRAINERS)
 
 
 def add_missing_dependencies(session: nox.Session) -> None:
@@ -90,7 +112,7 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def audit(session: nox.Session) -> None:
-    """Mutants of the reference trainer. After --: `misses TRAINER…`, or `false_alarms numeric|real`."""
+    """Mutants of the reference trainer. After --: `misses TRAINER…`, or `false_alarms numeric|tokens|real`."""
     set_up(session)
     module, *arguments = session.posargs or ["misses"]
     session.run("python", "-m", f"benchmarks.audit.{module}", *arguments, env={"OMP_NUM_THREADS": "1"})
@@ -110,28 +132,16 @@ def compat(session: nox.Session, libraries: str) -> None:
 
 
 @nox.session
-def benchmarks(session: nox.Session) -> None:
+@nox.parametrize("trainers", ["checkouts", "installed"], ids=["checkouts", "installed"])
+def benchmarks(session: nox.Session, trainers: str) -> None:
     """Speed and memory, as ratios to one import of torch and the model. Needs $TRAINCONFORM_CHECKOUTS."""
-    set_up(session, extra="test")
-    session.run("python", "-m", "pytest", "benchmarks", *session.posargs)
-
-
-# What verl and TRL import. The two themselves are installed with --no-deps: verl alone would bring Ray and wandb.
-LANGUAGE_MODEL_PINS = (
-    "accelerate==1.16.0",
-    "cloudpickle==3.1.3",
-    "codetiming==1.4.0",
-    "datasets==5.2.0",
-    "huggingface_hub==1.33.0",
-    "hydra-core==1.3.8",
-    "msgpack==1.2.4",
-    "omegaconf==2.3.1",
-    "peft==0.22.0",
-    "tensordict==0.10.0",
-    "torchdata==0.11.0",
-    "transformers==5.10.4",
-)
-LANGUAGE_MODEL_TRAINERS = ("trl==1.20.0", "verl==0.9.1")
+    # Two environments: with transformers beside it diffusers imports more, which would flatter every ratio.
+    if trainers == "installed":
+        set_up_language_models(session)
+    else:
+        set_up(session, extra="test")
+    chosen = "language_model" if trainers == "installed" else "not language_model"
+    session.run("python", "-m", "pytest", "benchmarks", "-k", chosen, *session.posargs)
 
 
 @nox.session

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -76,6 +77,6 @@ def test_slime_packing(certify, figure, tmp_path):
 
 @pytest.mark.parametrize("adapter", ["verl", "trl"])
 def test_language_model_trainers(adapter, certify):
-    if not (packages := os.environ.get("LANGUAGE_MODEL_PACKAGES")):
-        pytest.skip("needs verl and trl in the folder $LANGUAGE_MODEL_PACKAGES")
-    certify(adapter, "--adapter", adapter, seconds_in_f=15, env=os.environ | {"PYTHONPATH": packages})
+    if find_spec(adapter) is None:
+        pytest.skip(f"{adapter} is not installed")
+    certify(adapter, "--adapter", adapter, seconds_in_f=15)

@@ -3,7 +3,7 @@
 from trainconform.contract.cases.diffusion import TrainCase
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
-from trainconform.fixtures.models.training import judge_gradients
+from trainconform.fixtures.models.gradients import judge_gradients
 from trainconform.fixtures.probes.gradient import EDGES, GUIDED, LOOP, UNEVEN, Gradients
 
 Training = Trial[TrainCase, Gradients]

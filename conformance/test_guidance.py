@@ -9,6 +9,7 @@ from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
 from trainconform.fixtures.models import inputs, tolerance, training
+from trainconform.fixtures.models.gradients import judge_gradients
 from trainconform.fixtures.models.rows import check_rows
 from trainconform.fixtures.probes.guidance import COMBINED, IN_THE_LOOP, Runs, sides
 from trainconform.reference import guidance as oracle
@@ -81,7 +82,7 @@ def test_one_joint_forward_equals_two(trial: Looping) -> Remark:
     joint, split = trial.answer
     assert split is not None
     summary = "joint guidance differs from split guidance"
-    return training.judge_gradients(trial.setup, trial.case, joint.gradients, summary, against=split.gradients)
+    return judge_gradients(trial.setup, trial.case, joint.gradients, summary, against=split.gradients)
 
 
 @law("guidance.missing-negative", IN_THE_LOOP, should=True)
@@ -94,7 +95,7 @@ def test_scale_one_needs_no_negative(trial: Looping) -> Remark:
     """
     relevant(not trial.case.negative and trial.case.scale == 1)
     summary = "without a negative prompt the gradient is not the unguided one"
-    return training.judge_gradients(trial.setup, trial.case, trial.answer.asked.gradients, summary)
+    return judge_gradients(trial.setup, trial.case, trial.answer.asked.gradients, summary)
 
 
 @law("guidance.finite", COMBINED, should=True)

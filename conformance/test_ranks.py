@@ -8,7 +8,7 @@ from trainconform.contract.policies import Ranks
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
-from trainconform.fixtures.models.training import judge_gradients
+from trainconform.fixtures.models.gradients import judge_gradients
 from trainconform.fixtures.probes.ranks import FSDP, LOCKSTEP, Trained, fits, train_case
 from trainconform.fixtures.ranks.referee import Deadlock, GroupRun, name_ranks
 from trainconform.reference import schedule

@@ -5,10 +5,9 @@ import itertools
 import pytest
 import torch
 
-from tests import packed_trainer
 from tests.broken import all_faults
 from tests.forks import Fork, examine, with_outcome, write_fork
-from trainconform import Adapter, policies
+from tests.honest.adapter import Packed
 from trainconform.adapters import Reference
 from trainconform.fixtures.models.causal import shared_model
 
@@ -22,17 +21,6 @@ CHOICES = [
         for empty in ("counted", "left-out")
     ),
 ]
-
-
-class Packed(Adapter):
-    contracts = ("tokens",)
-    packages = ("tests.packed_trainer",)
-
-    def __init__(self, does, declares=None):
-        self.does, self.policies = policies.Tokens(**does), [policies.Tokens(**(declares or does))]
-
-    def train_tokens(self, job, completions):
-        packed_trainer.train(job, completions, self.does)
 
 
 def test_the_reference_holds_every_law():

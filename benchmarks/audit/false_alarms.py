@@ -1,4 +1,4 @@
-"""`python -m benchmarks.audit.false_alarms numeric|real [FIRST_SEED END_SEED]`: runs correct trainers over seeds."""
+"""`python -m benchmarks.audit.false_alarms numeric|tokens|real [FIRST_SEED END_SEED]`: correct trainers, over seeds."""
 
 import os
 import sys
@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from tests.forks import examine
-from tests.honest.adapter import Honest
+from tests.honest.adapter import Honest, Packed
 from tests.honest.model import Habits
+from tests.test_tokens import CHOICES
 from trainconform.adapters import FastVideo, MilesDiffusion, Reference, Slime
 
 NUMERIC_LAWS = [
@@ -39,6 +40,9 @@ def _runs(kind, seeds):
     for seed in seeds:
         if kind == "numeric":
             yield from ((name, seed, examine(make(), *NUMERIC_LAWS, seed=seed)) for name, make in VARIANTS.items())
+        elif kind == "tokens":
+            yield "reference", seed, examine(Reference(), "tokens", seed=seed)
+            yield from ((choice, seed, examine(Packed(choice), "tokens", seed=seed)) for choice in CHOICES[:7])
         else:
             for name, (adapter, laws) in CONFORMANT.items():
                 checkout = Path(os.environ["TRAINCONFORM_CHECKOUTS"], name)
@@ -46,7 +50,7 @@ def _runs(kind, seeds):
 
 
 def main(kind, first=0, end=None):
-    end = end or {"numeric": 1000 // len(VARIANTS), "real": 20}[kind]
+    end = end or (20 if kind == "real" else 1000 // len(VARIANTS))
     alarms, closest = 0, (0.0, "")
     for runs, (name, seed, checks) in enumerate(_runs(kind, range(int(first), int(end))), 1):
         for check in checks.values():

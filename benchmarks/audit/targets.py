@@ -39,6 +39,7 @@ TARGETS = {
             Part(f"{PACKAGE}/packing.py", "packing"),
             Part(f"{PACKAGE}/prompts.py", "prompts"),
             Part(f"{PACKAGE}/advantages.py", "advantages"),
+            Part(f"{PACKAGE}/tokens.py", "tokens"),
         ],
     ),
     "miles-diffusion": Target(

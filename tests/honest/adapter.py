@@ -1,4 +1,4 @@
-from tests.honest import data, model
+from tests.honest import data, model, packed
 from trainconform import Adapter, Pair, Payload, policies
 
 OTHER_POLICIES = [
@@ -87,3 +87,14 @@ class Honest(Adapter):
 
     def advantages(self, rewards, groups, group_size):
         return data.advantages(rewards, groups, group_size, self.chosen["advantages"])
+
+
+class Packed(Adapter):
+    contracts = ("tokens",)
+    packages = ("tests.honest",)
+
+    def __init__(self, does, declares=None):
+        self.does, self.policies = policies.Tokens(**does), [policies.Tokens(**(declares or does))]
+
+    def train_tokens(self, job, completions):
+        packed.train(job, completions, self.does)
