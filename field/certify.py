@@ -68,11 +68,13 @@ def certify(run: Run, source: Path | None, packages: Path, out: Path) -> list[di
 
 def differences(run: Run, checks: list[dict[str, Any]]) -> list[str]:
     selected = [check for check in checks if check["outcome"] not in ("not-selected", "not-claimed")]
-    named = {*run.broken, *(name for name in run.select if "." in name)}
+    named = {*run.broken, *run.crashes, *(name for name in run.select if "." in name)}
     found = [f"{law} was not judged" for law in sorted(named - {check["id"] for check in selected})]
     for check in selected:
         if run.cannot_run:
             recorded = "error"
+        elif check["id"] in run.crashes:
+            recorded = "warned"
         elif check["id"] in run.broken:
             recorded = "failed" if check["level"] == "must" else "warned"
         else:

@@ -39,7 +39,12 @@ def _bugs(bugs: list[Bug]) -> str:
 def _verdict(row: Trainer) -> list[str]:
     fails, warns = ([law for law in row.broken if all_laws()[law].level == level] for level in ("must", "should"))
     scope = " with ".join(filter(None, [_code(row.select) or "all", _code(row.set)]))
-    return [_code([row.version]), scope, "cannot run" if row.cannot_run else _code(fails) or "none", _code(warns)]
+    return [
+        _code([row.version]),
+        scope,
+        "cannot run" if row.cannot_run else _code(fails) or "none",
+        _code([*warns, *row.crashes]),
+    ]
 
 
 def render(page: str, record: Record) -> str:

@@ -36,6 +36,8 @@ class Run(NamedTuple):
     broken: tuple[str, ...] = ()
     """Must-laws that fail and should-laws that warn. Every other selected law holds."""
     cannot_run: bool = False
+    crashes: tuple[str, ...] = ()
+    """Must-laws that only warn, because the trainer crashes where it could refuse."""
 
     @property
     def releases(self) -> list[str]:
@@ -79,9 +81,10 @@ class Trainer(Row):
     select: tuple[str, ...] = ()
     broken: tuple[str, ...] = ()
     cannot_run: bool = False
+    crashes: tuple[str, ...] = ()
 
     def runs(self) -> list[Run]:
-        return [Run(self, "whole", self.version, self.select, self.broken, self.cannot_run)]
+        return [Run(self, "whole", self.version, self.select, self.broken, self.cannot_run, self.crashes)]
 
 
 class Record(BaseModel):

@@ -130,3 +130,9 @@ def test_a_whole_verdict_allows_no_unrecorded_warning():
     (whole,) = Trainer(id="toy", adapter="verl", version="verl==1").runs()
     assert not differences(whole, [check("passed"), check("not-applicable", "packing.aligned")])
     assert differences(whole, [check("passed"), check("warned", "advantages.finite")])
+
+
+def test_a_recorded_crash_is_a_warning_and_no_failure():
+    (whole,) = Trainer(id="toy", adapter="verl", version="verl==1", crashes=["advantages.ragged"]).runs()
+    assert not differences(whole, [check("warned", "advantages.ragged")])
+    assert differences(whole, [check("failed", "advantages.ragged")])
