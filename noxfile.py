@@ -148,4 +148,4 @@ def benchmarks(session: nox.Session, trainers: str) -> None:
 def field(session: nox.Session) -> None:
     """Real public bugs, before and after their fixes. `-- --pypi` leaves out what needs $TRAINCONFORM_CHECKOUTS."""
     set_up(session, *LANGUAGE_MODEL_PINS)
-    session.run("python", "-m", "field", "--folder", str(session.cache_dir / "field"), *session.posargs)
+    session.run("python", "-m", "benchmarks.field", "--folder", str(session.cache_dir / "field"), *session.posargs)

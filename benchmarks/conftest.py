@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-import tests.conftest  # noqa: F401
+import tests.conftest  # noqa: F401  (one thread, so that ranks can be forked)
 
 _ROWS = []
 

@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "reports": ["reports"],
     "reference/trainer": [*CONTRACT, "reference.trainer"],
     "reference": [*CONTRACT, "reference(?!.trainer)"],
-    "fixtures/adapters": [*CONTRACT, *PUBLIC, "fixtures.hosting", "fixtures.adapters"],
+    "fixtures/adapters": [*CONTRACT, *PUBLIC, "fixtures.hosting", "fixtures.models.causal", "fixtures.adapters"],
     "fixtures": [*CONTRACT, "", "reports", "reference(?!.trainer)", "fixtures(?!.adapters)"],
     "conformance": [*CONTRACT, "reports", "reference(?!.trainer)", "fixtures(?!.adapters)"],
     "src/trainconform/runner": [*CONTRACT, "reports", "fixtures", "conformance", "runner"],

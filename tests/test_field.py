@@ -6,10 +6,10 @@ import shutil
 import pytest
 from pydantic import ValidationError
 
-from field import page
-from field.__main__ import main
-from field.certify import differences
-from field.record import Bug, Record, Trainer, load
+from benchmarks.field import page
+from benchmarks.field.__main__ import main
+from benchmarks.field.certify import differences
+from benchmarks.field.record import Bug, Record, Trainer, load
 from trainconform.conformance import all_laws
 from trainconform.contract.policies import CONTRACTS
 from trainconform.fixtures.adapters import SHIPPED
@@ -57,7 +57,7 @@ def check(outcome, law="packing.cap", message=""):
 
 def test_the_page_is_in_step_with_the_record():
     text = page.PAGE.read_text(encoding="utf-8")
-    assert page.render(text, load()) == text, "run python -m field.page"
+    assert page.render(text, load()) == text, "run python -m benchmarks.field.page"
 
 
 def test_rows_name_real_laws_and_adapters_once():

@@ -1,13 +1,13 @@
-"""`python -m field.page` writes the record's tables into docs/field.md."""
+"""`python -m benchmarks.field.page` writes the record's tables into docs/field.md."""
 
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from field.record import Bug, Record, Trainer, load
+from benchmarks.field.record import Bug, Record, Trainer, load
 from trainconform.conformance import all_laws
 
-PAGE = Path(__file__).parent.parent / "docs" / "field.md"
+PAGE = Path(__file__).parents[2] / "docs" / "field.md"
 _KINDS = {
     "caught": "Public bugs caught before the fix and gone after it",
     "unfixed": "Public bugs caught, with no fix to compare",

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from field.record import Run
+from benchmarks.field.record import Run
 from trainconform.fixtures.adapters import SHIPPED
 
 _NARROWED = """from trainconform.adapters import {0}

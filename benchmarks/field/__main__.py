@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from field.certify import NoReport, certify, differences
-from field.record import Record, Run, load
+from benchmarks.field.certify import NoReport, certify, differences
+from benchmarks.field.record import Record, Run, load
 
 
 def _parser() -> argparse.ArgumentParser:
