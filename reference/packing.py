@@ -30,11 +30,18 @@ def _round_up(count: int, align: int) -> int:
     return -(-count // align) * align
 
 
-def _bins_after_each(lengths: list[int], cap: int) -> list[int]:
-    """First-fit never revisits a choice, so one pass gives the count of bins for every prefix."""
+def _bins_after_each(lengths: list[int], cap: int, align: int) -> list[int]:
+    """First-fit never revisits a choice, so one pass gives the count of bins for every prefix.
+
+    Once `align` samples have joined another's bin, splitting can reach any alignment. The rest are then
+    counted as a bin each, which changes no answer and keeps a large step linear.
+    """
     room: list[int] = []
-    shortest, bins, counts = min(lengths), 0, []
+    counts: list[int] = []
+    shortest, bins = min(lengths), 0
     for length in lengths:
+        if len(counts) - bins >= align:
+            return counts + list(range(bins + 1, bins + 1 + len(lengths) - len(counts)))
         position = 0
         for left in room:
             if left >= length:
@@ -51,10 +58,10 @@ def _bins_after_each(lengths: list[int], cap: int) -> list[int]:
     return counts
 
 
-def _bins(lengths: list[int], cap: int, policy: Packing) -> int:
+def _bins(lengths: list[int], cap: int, align: int, policy: Packing) -> int:
     if policy.packer == "unspecified":
         return len(lengths)
-    return _bins_after_each(sorted(lengths, reverse=True) if policy.packer != "first-fit" else lengths, cap)[-1]
+    return _bins_after_each(sorted(lengths, reverse=True) if policy.packer != "first-fit" else lengths, cap, align)[-1]
 
 
 def _longest_prefix(case: PackingCase, rollouts: list[list[int]], align: int, cap: int, policy: Packing) -> int:
@@ -62,11 +69,11 @@ def _longest_prefix(case: PackingCase, rollouts: list[list[int]], align: int, ca
     samples = len(lengths)
     if policy.planner == "per-rank":
         each = samples // case.ranks
-        most = max(_bins(lengths[at : at + each], cap, policy) for at in range(0, samples, each))
+        most = max(_bins(lengths[at : at + each], cap, align, policy) for at in range(0, samples, each))
         return len(rollouts) if _round_up(most * case.ranks, align) <= samples else 0
-    by_prefix = _bins_after_each(lengths, cap) if policy.packer == "first-fit" else None
+    by_prefix = _bins_after_each(lengths, cap, align) if policy.packer == "first-fit" else None
     for kept in range(len(rollouts), 0, -1):
-        bins = by_prefix[samples - 1] if by_prefix else _bins(lengths[:samples], cap, policy)
+        bins = by_prefix[samples - 1] if by_prefix else _bins(lengths[:samples], cap, align, policy)
         if _round_up(bins, align) <= samples:
             return kept
         if not may_drop(policy):

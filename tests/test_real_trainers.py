@@ -7,6 +7,9 @@ import pytest
 from tests.commands import checkout, trainconform
 from tests.forks import examine, with_outcome
 from trainconform.adapters import FastVideo, FlowGrpo, MilesDiffusion, Slime
+from trainconform.conformance import all_laws
+from trainconform.fixtures.engine.examination import Examination
+from trainconform.fixtures.engine.probe import Options
 
 MILES_WARNINGS = {
     *("flatten.clear-errors", "conditioning.mixed-shapes", "guidance.missing-negative", "guidance.finite"),
@@ -59,6 +62,11 @@ def test_slime_is_found_by_its_source_and_fails_on_three_samples(tmp_path):
     failure = done.checks["packing.reachable"]["failure"]
     assert failure["case"].startswith("3 samples") and failure["case"].endswith("2 ranks")
     assert (failure["where"]["file"], failure["where"]["line"]) == ("slime/utils/dp_schedule.py", 172)
+
+
+def test_miles_runs_on_spawned_ranks_too():
+    examination = Examination(MilesDiffusion(checkout("miles_diffusion-b5944f5")), Options(effort="quick"))
+    assert examination.check(all_laws()["ranks.gradient"]).outcome == "passed"
 
 
 def miles_with_an_extra_micro_batch(folder):
