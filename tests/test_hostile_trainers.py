@@ -54,6 +54,14 @@ def test_a_violation_found_before_a_death_stands(tmp_path):
     assert (done.status, done.ids("error")) == (1, {"schedule.sizes"})
 
 
+def test_a_known_failure_does_not_hide_a_death(tmp_path):
+    dies_when_static = pack_does("case.token_cap or __import__('os')._exit(0)")
+    write_fork(tmp_path, dies_when_static, ("packing", "<= cap)", "<= cap + 1)"))
+    (tmp_path / "trainconform.toml").write_text('[known-failures]\npacking.cap = "soon"')
+    done = trainconform("run", *FORK, "--effort=quick", "-n1", "--select=packing.cap", cwd=tmp_path)
+    assert (done.status, done.ids("error")) == (3, {"packing.cap"})
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [

@@ -141,6 +141,13 @@ def test_a_version_1_case_replays(tmp_path):
     assert trainconform("replay", STORED / "cases/schedule.offsets.json", *FORK, "--source=.", cwd=tmp_path).status == 1
 
 
+def test_a_case_that_the_policies_rule_out_is_no_violation(tmp_path):
+    saved = json.loads((STORED / "cases/schedule.equal-counts.json").read_text())
+    (tmp_path / "case.json").write_text(json.dumps(saved | {"policies": {"split.remainder": "refuse"}}))
+    done = trainconform("replay", "case.json", "--adapter=reference", cwd=tmp_path)
+    assert done.status == 3 and "does not fit the policies" in done.out
+
+
 def test_reports_follow_the_published_schema(reports):
     schema = json.loads((ROOT / "docs/report.schema.json").read_text(encoding="utf-8"))
     for file in (*reports.values(), STORED / "report.json"):

@@ -33,7 +33,7 @@ def _settings(args: Namespace, source: Path | None) -> tuple[Settings, SettingsF
     file = find_settings(source)
     settings = file.load() if file else Settings()
     # A fork's policies and known failures say nothing of the reference trainer.
-    if args.adapter == "reference" and settings.adapter not in (None, "reference"):
+    if args.adapter == "reference" and (settings.source or settings.adapter not in (None, "reference")):
         return Settings(), None
     return settings, file
 

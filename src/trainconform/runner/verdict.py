@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from trainconform.fixtures.engine.results import ALL_MODES
 from trainconform.reports.model import Check, ScenarioResult, Verdict
-
-ALL_MODES = ""
 
 
 def apply_strictness(check: Check, strict: bool) -> None:
