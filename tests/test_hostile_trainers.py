@@ -115,7 +115,11 @@ def test_ending_the_run_leaves_no_rank_behind(ending, tmp_path, monkeypatch):
     write_fork(tmp_path, ("ranks", "    precision =", hang))
     monkeypatch.setenv("TEST_MARK", mark := str(tmp_path))
     monkeypatch.setenv("TMPDIR", mark)
-    with subprocess.Popen(command("run", *FORK, "--select", "ranks.gradient"), cwd=tmp_path) as process:
+    run = command("run", *FORK, "--select", "ranks.gradient")
+    # A shell's background job inherits an ignored SIGINT, which a terminal's job does not.
+    with subprocess.Popen(
+        run, cwd=tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
         wait_for((tmp_path / "hanging").exists)
         family = psutil.Process(process.pid).children(recursive=True)
         listening = [c.laddr.ip for own in family for c in own.net_connections() if c.status == "LISTEN"]
