@@ -1,8 +1,10 @@
 """`nox -s conformance [-- RUN OPTIONS]` certifies a trainer. `nox -l` lists the other sessions."""
 
+import argparse
 import hashlib
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -10,24 +12,39 @@ import nox
 
 # What the trainers pin. The package itself has low floors.
 TORCH = "torch==2.13.0"
+TORCH_CPU_WHEELS = "https://download.pytorch.org/whl/cpu/torch/"
 DIFFUSERS = "diffusers==0.37.0"
 # Older ones install and run, and are reported as the cause of what then fails.
 OLDEST_THAT_CERTIFY = ("torch==2.9.0", "diffusers==0.37.0")
+# What launches import. peft brings the others.
+LAUNCH_PINS = (
+    "accelerate==1.16.0",
+    "huggingface_hub==1.33.0",
+    "msgpack==1.2.4",
+    "peft==0.22.0",
+    "transformers==5.10.4",
+)
+# What flow_grpo, Flow-Factory and DanceGRPO import besides.
+OWN_SAMPLER_PINS = (
+    *LAUNCH_PINS,
+    "absl-py==2.5.1",
+    "datasets==5.2.0",
+    "einops==0.8.2",
+    "imageio==2.39.0",
+    "ml_collections==1.1.0",
+)
 # What verl and TRL import. The two themselves are installed with --no-deps: verl alone would bring Ray and wandb.
 LANGUAGE_MODEL_PINS = (
-    "accelerate==1.16.0",
+    *LAUNCH_PINS,
     "cloudpickle==3.1.3",
     "codetiming==1.4.0",
     "datasets==5.2.0",
-    "huggingface_hub==1.33.0",
     "hydra-core==1.3.8",
-    "msgpack==1.2.4",
     "omegaconf==2.3.1",
-    "peft==0.22.0",
     "tensordict==0.10.0",
     "torchdata==0.11.0",
-    "transformers==5.10.4",
 )
+MEGATRON = "megatron-core==0.16.1"
 LANGUAGE_MODEL_TRAINERS = ("trl==1.20.0", "verl==0.9.1")
 
 ROOT = Path(__file__).parent.resolve()
@@ -53,13 +70,22 @@ def set_up(
     wanted = [*pins, *requirements, "-e", f"{ROOT}[{extra}]" if extra else str(ROOT)]
     digest = hashlib.sha256(repr([wanted, PROJECT]).encode()).hexdigest()
     stamp = Path(session.virtualenv.location, "installed.sha256")
-    is_current = stamp.exists() and stamp.read_text() == digest
-    if not is_current and session.run_install("python", "-m", "pip", "install", *wanted, silent=True) is not None:
-        stamp.write_text(digest)
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    links = "UV_FIND_LINKS" if session.venv_backend == "uv" else "PIP_FIND_LINKS"
+    if sys.platform == "linux" and TORCH_CPU_WHEELS not in os.environ.get(links, ""):
+        session.warn(
+            "PyPI's torch for Linux is a CUDA build, a download of about 3 GB. For the CPU build, start again with "
+            f"{links}={TORCH_CPU_WHEELS}"
+        )
+    session.install(*wanted, silent=False)
+    # As a command, so that --no-install skips it with the install.
+    write = "import pathlib, sys; pathlib.Path(sys.argv[1]).write_text(sys.argv[2])"
+    session.run_install("python", "-c", write, str(stamp), digest, log=False)
 
 
 def set_up_language_models(session: nox.Session) -> None:
-    set_up(session, *LANGUAGE_MODEL_PINS, extra="test")
+    set_up(session, *LANGUAGE_MODEL_PINS, MEGATRON, extra="test")
     if has_own_environment(session):
         session.install("--no-deps", *LANGUAGE_MODEL_TRAINERS)
 
@@ -77,30 +103,63 @@ def add_missing_dependencies(session: nox.Session) -> None:
         session.run_install("python", "-m", "pip", "install", *(names[name] for name in absent))
 
 
+def extra_of_trainer(session: nox.Session) -> str:
+    """That of the trainer which the options name, or in whose checkout nox was started."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--source", nargs="?", default="", const="")
+    parser.add_argument("--adapter", nargs="?")
+    asked = parser.parse_known_args(session.posargs)[0]
+    source = Path(session.invoked_from, os.path.expanduser(asked.source))  # noqa: PTH111
+    for name, own in runpy.run_path(str(ROOT / "fixtures/adapters/__init__.py"))["SHIPPED"].items():
+        files = [folder / file for folder in (source, *source.parents) for file in own.landmarks]
+        if own.has_extra and (asked.adapter == name or any(map(os.path.isfile, files))):
+            return name
+    return ""
+
+
 @nox.session
 def conformance(session: nox.Session) -> None:
     """Certify a trainer: the reference, or the one that the options after -- name."""
-    set_up(session)
+    extra = extra_of_trainer(session)
+    pins = {"": (), "miles": [MEGATRON], "slime": [MEGATRON]}.get(extra, LAUNCH_PINS)
+    set_up(session, *pins, extra=extra)
     if not has_own_environment(session):
         add_missing_dependencies(session)
     session.chdir(session.invoked_from)
     session.run("python", "-m", "trainconform", "run", *session.posargs)
 
 
+def run_tests(session: nox.Session, *files: str) -> None:
+    # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that they start would compile the package anew.
+    session.run("python", "-m", "compileall", "-q", "src", "conformance", "fixtures", "reference", "reports")
+    session.run("python", "-m", "pytest", "-n", "2", *files, *session.posargs)
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """The project's own tests."""
     set_up(session, extra="test")
-    session.run("python", "-m", "pytest", "-n", "2", *session.posargs)
+    run_tests(session)
+
+
+@nox.session
+def language_models(session: nox.Session) -> None:
+    """The tests that need verl, TRL, megatron-core or peft, which `tests` skips."""
+    set_up_language_models(session)
+    files = "tests/test_language_model_adapters.py", "tests/test_recipes.py", "tests/test_megatron.py"
+    files += ("tests/test_own_sampler.py",)
+    files += ("tests/test_gpu_machines.py::test_verl_beside_flash_attn_is_judged_on_the_cpu",)
+    run_tests(session, *files)
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff, on all code."""
+    """ruff on all code, and import-linter on the layers."""
     if has_own_environment(session):
-        session.install("ruff==0.17.8")
+        session.install("ruff==0.17.8", "import-linter==2.18")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": str(ROOT / "src")})
 
 
 @nox.session
@@ -112,9 +171,9 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def audit(session: nox.Session) -> None:
-    """Mutants of the reference trainer. After --: `misses TRAINER…`, or `false_alarms numeric|tokens|real`."""
-    set_up(session)
+    """Mutants of the reference trainer. After --: `misses TRAINER…`, or `false_alarms KIND`."""
     module, *arguments = session.posargs or ["misses"]
+    set_up(session, *(OWN_SAMPLER_PINS if any(name.endswith("-loop") for name in arguments) else ()))
     session.run("python", "-m", f"benchmarks.audit.{module}", *arguments, env={"OMP_NUM_THREADS": "1"})
 
 
@@ -123,8 +182,10 @@ def audit(session: nox.Session) -> None:
 def compat(session: nox.Session, libraries: str) -> None:
     """Certify the reference on the newest libraries, and on the oldest that the package claims."""
     if libraries == "newest":
-        session.install(TORCH)
-        session.install("--upgrade", "diffusers", "hypothesis", "pytest", "pytest-xdist", "pydantic", "-e", str(ROOT))
+        newest = "torch", "diffusers", "hypothesis", "pytest", "pytest-xdist", "pydantic"
+        session.install("--upgrade", *newest, "-e", str(ROOT), silent=False)
+        # A new torch brings new collectives, and moves the private names that lockstep stands on.
+        session.run("python", "-m", "pytest", "tests/test_lockstep.py")
     else:
         floors = [line.replace(">=", "==") for line in PROJECT["dependencies"] if not line.startswith("torch")]
         set_up(session, pins=(*floors, *OLDEST_THAT_CERTIFY))
@@ -132,20 +193,22 @@ def compat(session: nox.Session, libraries: str) -> None:
 
 
 @nox.session
-@nox.parametrize("trainers", ["checkouts", "installed"], ids=["checkouts", "installed"])
+@nox.parametrize("trainers", ["checkouts", "launches", "installed"], ids=["checkouts", "launches", "installed"])
 def benchmarks(session: nox.Session, trainers: str) -> None:
     """Speed and memory, as ratios to one import of torch and the model. Needs $TRAINCONFORM_CHECKOUTS."""
-    # Two environments: with transformers beside it diffusers imports more, which would flatter every ratio.
+    # An environment each: with transformers beside it diffusers imports more, which would flatter every ratio.
     if trainers == "installed":
         set_up_language_models(session)
+    elif trainers == "launches":
+        set_up(session, *OWN_SAMPLER_PINS, extra="test,miles-diffusion")
     else:
         set_up(session, extra="test")
-    chosen = "language_model" if trainers == "installed" else "not language_model"
-    session.run("python", "-m", "pytest", "benchmarks", "-k", chosen, *session.posargs)
+    chosen = {"installed": "language_model", "launches": "launches", "checkouts": "not language_model and not launches"}
+    session.run("python", "-m", "pytest", "benchmarks", "-k", chosen[trainers], *session.posargs)
 
 
 @nox.session
 def field(session: nox.Session) -> None:
     """Real public bugs, before and after their fixes. `-- --pypi` leaves out what needs $TRAINCONFORM_CHECKOUTS."""
-    set_up(session, *LANGUAGE_MODEL_PINS)
+    set_up(session, *LANGUAGE_MODEL_PINS, *OWN_SAMPLER_PINS)
     session.run("python", "-m", "benchmarks.field", "--folder", str(session.cache_dir / "field"), *session.posargs)

@@ -11,7 +11,7 @@ from tests.test_real_trainers import miles_with_an_extra_micro_batch
 from trainconform import PackingCase
 from trainconform.adapters import MilesDiffusion, Slime
 from trainconform.conformance import all_laws
-from trainconform.contract.cases.diffusion import RanksCase
+from trainconform.contract.cases.loops import RanksCase
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Kept, Options, Setup, modes
 from trainconform.fixtures.engine.trial import Irrelevant, Trial
@@ -24,7 +24,7 @@ def set_up(adapter, probe):
     examination = Examination(adapter, Options(may_fork=True))
     with examination.hosting(probe, "cpu"), Kept() as kept:
         policy = modes(examination.host, probe.contract, examination.options)[0]
-        yield Setup(examination.host, examination.options, policy, "cpu", kept, Watcher())
+        yield Setup(examination.host, examination.options, probe, policy, "cpu", kept, Watcher())
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,8 @@ def set_up(adapter, probe):
 )
 def test_naming_a_deadlock(probe, count, target, benchmark, figure, f, tmp_path):
     with set_up(MilesDiffusion(miles_with_an_extra_micro_batch(tmp_path)), probe) as setup:
-        assert probe.observe(setup, RanksCase(4, 4)).deadlock is None
-        run = benchmark.pedantic(probe.observe, (setup, RanksCase(count, count + 1)), rounds=3)
+        assert probe.observe(setup, RanksCase(4, 4)).run.deadlock is None
+        run = benchmark.pedantic(probe.observe, (setup, RanksCase(count, count + 1)), rounds=3).run
     assert f"rank {count - 1} waits in all_gather" in run.deadlock.summary
     figure(f"naming a deadlock of miles_diffusion at {count} ranks", benchmark.stats["median"] / f, "F", at_most=target)
 
@@ -47,7 +47,7 @@ def test_the_harness_grows_no_faster_than_the_packer(figure):
         planned = setup.adapter.pack(case)
 
         def judge():
-            trial = Trial(setup, case, plans.read_plan(case, planned, setup.policy(packing.Packing)), None, ())
+            trial = Trial(setup.declared, case, plans.read_plan(case, planned, setup.policy(packing.Packing)), None, ())
             for law in laws:
                 with contextlib.suppress(Irrelevant):
                     law.judge(trial)

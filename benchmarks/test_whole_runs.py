@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import time
 from importlib.util import find_spec
 
 import psutil
@@ -40,8 +41,8 @@ def certify(benchmark, figure, f, tmp_path):
         assert benchmark.pedantic(once, rounds=1) in (0, 1)
         report = json.loads((tmp_path / "conformance-report/report.json").read_text(encoding="utf-8"))
         assert all(check["outcome"] != "error" for check in report["checks"])
-        figure(f"{name}: time", benchmark.stats["median"] / f, "F", at_most=seconds_in_f)
         figure(f"{name}: memory", max(peaks) / 1e9, "GB", at_most=gigabytes)
+        figure(f"{name}: time", benchmark.stats["median"] / f, "F", at_most=seconds_in_f)
         return report
 
     return run
@@ -80,3 +81,56 @@ def test_language_model_trainers(adapter, certify):
     if find_spec(adapter) is None:
         pytest.skip(f"{adapter} is not installed")
     certify(adapter, "--adapter", adapter, seconds_in_f=15)
+
+
+RECIPES = {
+    "verl-1dda039": "examples/grpo_trainer/run_qwen3_8b_fsdp.sh",
+    "slime-624b824": "scripts/run-glm4-9B.sh",
+    "miles-31f1ca9": "examples/ppo/run_qwen3_4b_ppo.py",
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_language_model_recipes(name, certify):
+    options = "--select", "launch", "--launch", RECIPES[name]
+    certify(f"{name}, one recipe", "--source", checkout(name), *options, seconds_in_f=6)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_language_model_checkouts(name, certify):
+    certify(f"{name}, with all its recipes", "--source", checkout(name), seconds_in_f=15)
+
+
+@pytest.mark.parametrize("script", ["ocr-4gpu-flowgrpo-aligned", "sd3-ocr-sglang", "wan22-pickscore-5gpu"])
+def test_one_of_the_launches(script, certify):
+    options = "--select", "launch", "--launch", f"scripts/run-diffusion-grpo-{script}.sh"
+    certify(f"launch {script}", "--source", checkout("miles_diffusion-b0ab82a"), *options, seconds_in_f=5)
+
+
+OWN_SAMPLERS = {
+    "flow_grpo-a482878": "scripts/multi_node/sd3/main.sh",
+    "Flow-Factory-a0b2bc5": "examples/grpo/lora/flux1/default.yaml",
+    "DanceGRPO-15cc71d": "scripts/finetune/finetune_flux_grpo.sh",
+}
+
+
+@pytest.mark.parametrize("name", OWN_SAMPLERS)
+def test_launches_with_their_own_sampler(name, certify):
+    options = "--select", "launch", "--launch", OWN_SAMPLERS[name]
+    certify(f"{name}, one launch", "--source", checkout(name), *options, seconds_in_f=6)
+
+
+def test_every_contract_and_all_launches(certify):
+    report = certify("miles_diffusion, 6 launches", "--source", checkout("miles_diffusion-b0ab82a"), seconds_in_f=20)
+    assert [launch["outcome"] in ("passed", "failed") for launch in report["launches"]] == [True] * 6
+
+
+@pytest.mark.parametrize("name", ["miles_diffusion-f752c7f", "slime-bbb198d"])
+def test_noting_changed_lines(name, figure, tmp_path):
+    def seconds(*more):
+        started = time.perf_counter()
+        done = subprocess.run(command("run", "--source", checkout(name), *more), cwd=tmp_path, capture_output=True)
+        assert done.returncode in (0, 1)
+        return time.perf_counter() - started
+
+    figure(f"{name}: --since, against a run without", seconds("--since=HEAD~1") / seconds(), "×", at_most=1.33)

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 
+from trainconform.conformance.judging.tolerance import FP32_EPS
 from trainconform.contract.cases.samples import AdvantagesCase
-from trainconform.contract.policies import Advantages
+from trainconform.contract.policies import Advantages, Declared
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Trial, Violation, relevant
-from trainconform.fixtures.models.tolerance import FP32_EPS
 from trainconform.fixtures.probes.advantages import GROUPS, Answers, is_degenerate, is_ragged
 from trainconform.reference import advantages as oracle
 
@@ -48,13 +47,13 @@ def _compare(got: Sequence[float], expected: Sequence[float], slack: Sequence[fl
         raise Violation(summary, expected=expected_text, got=got_text)
 
 
-def _unless(policy: str, value: str, why: str) -> Callable[[Setup], str | None]:
-    return lambda setup: why if getattr(setup.policy(Advantages), policy) == value else None
+def _unless(policy: str, value: str, why: str) -> Callable[[Declared], str | None]:
+    return lambda declared: why if getattr(declared.policy(Advantages), policy) == value else None
 
 
 @law("advantages.oracle", GROUPS)
 def test_advantages_follow_the_formula(trial: Normalising) -> None:
-    """A = (r − mean) / (std + eps), for integer rewards and for nearly equal ones too.
+    """A = (r − mean) / std, with eps in its declared place, for integer rewards and for nearly equal ones too.
 
     Every gradient is scaled wrongly, most of all for prompts whose rewards barely differ.
 
@@ -94,7 +93,7 @@ def test_row_order_and_labels_do_not_matter(trial: Normalising) -> None:
     _compare(trial.answer.reordered or [], trial.answer.plain, slack, summary)
 
 
-@law("advantages.ragged", GROUPS)
+@law("advantages.ragged", GROUPS, unless=_unless("sizes", "equal", "groups are declared to be of one size"))
 def test_unequal_groups_are_right_or_refused(trial: Normalising) -> None:
     """Groups of unequal size are right or refused.
 

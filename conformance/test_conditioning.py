@@ -2,55 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from trainconform.contract.cases.diffusion import ConditioningCase, TrainCase
+from trainconform.conformance.judging.expected import closest
+from trainconform.conformance.judging.rows import check_rows, compare_alone, masks, samples_in
+from trainconform.conformance.judging.tolerance import Comparison, identical, worst
+from trainconform.contract.cases.diffusion import ConditioningCase
+from trainconform.contract.cases.loops import TrainCase
+from trainconform.contract.data import Rollout
 from trainconform.contract.lazy import torch
+from trainconform.contract.observation import Forward, Observation
+from trainconform.contract.policies import Conditioning, Declared
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
-from trainconform.fixtures.models import qwen
-from trainconform.fixtures.models.rows import check_rows, compare_alone, masks
-from trainconform.fixtures.models.tolerance import Comparison, identical, worst
-from trainconform.fixtures.probes.conditioning import (
-    FORWARDS,
-    IN_THE_LOOP,
-    INPUTS,
-    LAST_ROW_ALONE,
-    Batch,
-    Built,
-    mixes_shapes,
-    texts,
-)
+from trainconform.fixtures.families import diffusion
+from trainconform.fixtures.observe.conditioning import LAST_ROW_ALONE, Built
+from trainconform.fixtures.probes.conditioning import FORWARDS, IN_THE_LOOP, INPUTS, mixes_shapes
 
-Forwarding = Trial[ConditioningCase, list[Batch]]
+Seen = Observation[Rollout]
+Forwarding = Trial[ConditioningCase, Seen]
 
 
-def _no_expand(setup: Setup) -> str | None:
-    return None if setup.has("expand") else "the trainer has no expand path"
+def _no_expand(declared: Declared) -> str | None:
+    return None if declared.has("expand") else "the trainer has no expand path"
 
 
-def _judge(batch: Batch, comparisons: list[Comparison], summary: str) -> Remark:
+def _shapes_cannot_mix(declared: Declared) -> str | None:
+    name = declared.policy(Conditioning).family
+    return None if diffusion(name).flat_latents else f"in {name}, latents of different shapes do not stack"
+
+
+def _judge(seen: Seen, forward: Forward, comparisons: list[Comparison], summary: str) -> Remark:
     relevant(comparisons)
     comparison = worst(comparisons)
     if not comparison.holds:
-        picture = masks(batch.inputs, [row.text for row in batch.rows])
+        family = diffusion(seen.recipe.family)
+        picture = masks(family.texts_in(forward.inputs), [sample.positive for sample in samples_in(seen, forward)])
         right_mask_matters = picture.got == picture.expected and not all(map(all, picture.got))
-        violation = comparison.violation(summary, qwen.library_fault() if right_mask_matters else "", [picture])
-        violation.about = batch.path
+        violation = comparison.violation(summary, family.library_fault() if right_mask_matters else "", [picture])
+        violation.about = forward.path
         raise violation
     return comparison.remark()
 
 
-def _equals_alone(trial: Trial[Any, list[Batch]], summary: str) -> Remark:
-    relevant(trial.answer)
-    remarks = [
-        _judge(
-            batch, [compare_alone(trial.setup, trial.case.seed, row) for row in batch.rows], f"{summary} ({batch.path})"
-        )
-        for batch in trial.answer
-    ]
-    return max(remarks, key=lambda remark: remark.weight)
+def _each_row_equals_itself_alone(seen: Seen, summary: str) -> Remark:
+    relevant(seen.forwards)
+    return closest(
+        _judge(seen, own, [compare_alone(seen, own, row) for row in range(len(own.rows))], f"{summary} ({own.path})")
+        for own in seen.forwards
+    )
 
 
 @law("conditioning.collate", INPUTS)
@@ -61,9 +62,10 @@ def test_collated_rows_keep_their_values_and_masks(trial: Trial[ConditioningCase
 
     Usually the mask is built from the tensor's width and not from the text's length, or is off by one.
     """
-    own, built = texts(trial.case), trial.answer["collate"]
-    check_rows(built, own)
-    longest, width = max(text.length for text in own), built["encoder_hidden_states"].shape[1]
+    family, own, by_path = trial.answer
+    collated = diffusion(family).texts_in(by_path["collate"])
+    check_rows(collated, own)
+    longest, width = max(text.length for text in own), collated.embeds.shape[1]
     if width not in (longest, max(len(text.embeds) for text in own)):
         raise Violation("the batch is not padded to its longest text", expected=longest, got=width)
 
@@ -77,8 +79,9 @@ def test_expanding_builds_what_collating_copies_builds(trial: Trial[Conditioning
     Usually the cheap path skips the trimming and the mask of an embedding that came padded.
     """
     relevant(len(trial.case.texts) == 1)
-    expanded, own = trial.answer["expand"], texts(trial.case)
-    width, collated_width = (trial.answer[path]["encoder_hidden_states"].shape[1] for path in ("expand", "collate"))
+    family, own, by_path = trial.answer
+    expanded, collated = (diffusion(family).texts_in(by_path[path]) for path in ("expand", "collate"))
+    width, collated_width = expanded.embeds.shape[1], collated.embeds.shape[1]
     try:
         check_rows(expanded, own)
         # A path that trims the padding and one that masks it build the same tokens.
@@ -89,7 +92,7 @@ def test_expanding_builds_what_collating_copies_builds(trial: Trial[Conditioning
         raise
 
 
-def _same_inputs(one: dict[str, Any], other: dict[str, Any]) -> bool:
+def _same_inputs(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     def same(name: str) -> bool:
         is_tensor = isinstance(one[name], torch.Tensor)
         return identical(other[name], one[name]) if is_tensor else bool(one[name] == other[name])
@@ -97,7 +100,7 @@ def _same_inputs(one: dict[str, Any], other: dict[str, Any]) -> bool:
     return one.keys() == other.keys() and all(map(same, one))
 
 
-@law("conditioning.same-forward", FORWARDS, unless=_no_expand)
+@law("conditioning.same-forward", FORWARDS, unless=_no_expand, presupposes=["conditioning.expand"])
 def test_both_paths_give_the_same_forward(trial: Forwarding) -> Remark:
     """The forward is the same by the expand path and the collate path.
 
@@ -106,18 +109,16 @@ def test_both_paths_give_the_same_forward(trial: Forwarding) -> Remark:
     Usually only one of the paths passes the mask.
     """
     relevant(len(trial.case.texts) == 1)
-    collated, expanded = trial.answer[:2]
-    comparisons = [
-        compare_alone(trial.setup, trial.case.seed, row, against=other.velocity)
-        for row, other in zip(expanded.rows, collated.rows, strict=True)
-    ]
+    seen = trial.answer
+    collated, expanded = seen.forwards[:2]
+    comparisons = [compare_alone(seen, expanded, row, against=other) for row, other in enumerate(collated.output)]
     if _same_inputs(collated.inputs, expanded.inputs) and worst(comparisons).error > 0:
         raise Violation("identical inputs gave different forwards", expected=0, got=worst(comparisons).error)
-    return _judge(expanded, comparisons, "the forward differs between the two paths")
+    return _judge(seen, expanded, comparisons, "the forward differs between the two paths")
 
 
-@law("conditioning.padding", FORWARDS, IN_THE_LOOP)
-def test_padding_does_not_reach_the_forward(trial: Trial[ConditioningCase | TrainCase, list[Batch]]) -> Remark:
+@law("conditioning.padding", FORWARDS, IN_THE_LOOP, presupposes=["conditioning.collate", "conditioning.expand"])
+def test_padding_does_not_reach_the_forward(trial: Trial[ConditioningCase | TrainCase, Seen]) -> Remark:
     """A sample's forward in a mixed-length batch equals its forward alone, also if it came padded, by any path.
 
     Training scores another velocity than sampling used, so the ratio is off before any update.
@@ -125,10 +126,10 @@ def test_padding_does_not_reach_the_forward(trial: Trial[ConditioningCase | Trai
     Usually a mask is missing on one path, or the model ignores it.
     """
     relevant(isinstance(trial.case, TrainCase) or not mixes_shapes(trial.case))
-    return _equals_alone(trial, "a sample's forward differs from its forward alone")
+    return _each_row_equals_itself_alone(trial.answer, "a sample's forward differs from its forward alone")
 
 
-@law("conditioning.batch-size", FORWARDS)
+@law("conditioning.batch-size", FORWARDS, presupposes=["conditioning.padding"])
 def test_a_forward_does_not_depend_on_the_batch_size(trial: Forwarding) -> Remark:
     """A pair's forward does not depend on the micro-batch size.
 
@@ -137,13 +138,14 @@ def test_a_forward_does_not_depend_on_the_batch_size(trial: Forwarding) -> Remar
     Usually something is computed over the batch, or taken from its first row.
     """
     relevant(not mixes_shapes(trial.case))
-    together, alone = trial.answer[0], trial.answer[-1]
+    seen = trial.answer
+    together, alone = seen.forwards[0], seen.forwards[-1]
     relevant(alone.path == LAST_ROW_ALONE)
-    comparison = compare_alone(trial.setup, trial.case.seed, together.rows[-1], against=alone.rows[0].velocity)
-    return _judge(together, [comparison], "the last pair's forward changes when it is batched")
+    comparison = compare_alone(seen, together, -1, against=alone.output[0])
+    return _judge(seen, together, [comparison], "the last pair's forward changes when it is batched")
 
 
-@law("conditioning.mixed-shapes", FORWARDS, should=True)
+@law("conditioning.mixed-shapes", FORWARDS, should=True, unless=_shapes_cannot_mix)
 def test_mixed_image_shapes_are_right_or_refused(trial: Forwarding) -> Remark | None:
     """Different image shapes with equal token counts in one micro-batch are right or refused.
 
@@ -152,4 +154,6 @@ def test_mixed_image_shapes_are_right_or_refused(trial: Forwarding) -> Remark | 
     Usually nothing compares the shapes, because the tensors stack without complaint.
     """
     relevant(mixes_shapes(trial.case))
-    return None if trial.declined() else _equals_alone(trial, "a sample's forward uses another's image shape")
+    if trial.declined():
+        return None
+    return _each_row_equals_itself_alone(trial.answer, "a sample's forward uses another's image shape")

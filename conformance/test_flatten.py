@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from trainconform.conformance.judging.tolerance import identical
 from trainconform.contract.cases.pairs import FlattenCase
 from trainconform.contract.data import Pair, Payload, Rollout
 from trainconform.contract.lazy import torch
-from trainconform.contract.policies import Flatten
+from trainconform.contract.policies import Flatten, Sigmas
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Trial, Violation, relevant
-from trainconform.fixtures.models.tolerance import identical
 from trainconform.fixtures.probes.flatten import PAIRS, identify, origin, rollouts
 from trainconform.reference import flatten as oracle
 from trainconform.reference import sigmas
@@ -33,6 +33,8 @@ def _identities(trial: Flattening) -> list[tuple[int, int]]:
 
 def _on_a_shared_schedule(trial: Flattening) -> list[tuple[int, int]]:
     relevant(trial.once(_is_valid) and trial.case.differs == "nothing")
+    if not trial.case.stored_sigmas and trial.policy(Sigmas).absent == "refuse":
+        relevant(not trial.declined())
     return trial.once(_identities)
 
 
@@ -124,7 +126,7 @@ def test_a_pair_carries_the_advantage_of_its_sample(trial: Flattening) -> None:
 
 @law("flatten.scheduler", PAIRS)
 def test_the_payload_carries_the_shared_schedule(trial: Flattening) -> None:
-    """The payload's timesteps and sigmas are the first sample's, and absent sigmas stay absent.
+    """The payload's timesteps and sigmas are the first sample's, and absent sigmas stay absent or are refused.
 
     Training then scores each step with another σ than sampling used, so the first ratio is not 1.
 
@@ -132,14 +134,14 @@ def test_the_payload_carries_the_shared_schedule(trial: Flattening) -> None:
     """
     _on_a_shared_schedule(trial)
     first = trial.once(_inputs)[0]
-    for table in ("timesteps", "sigmas"):
+    for table in ("timesteps", "sigmas") if trial.policy(Sigmas).source == "stored" else ("timesteps",):
         got, expected = getattr(trial.answer, table), getattr(first, table)
         if not identical(got, expected):
             raise Violation(f"the payload's {table} are not the samples'", expected=expected, got=got)
 
 
-def _sigmas(timesteps: torch.Tensor, stored: torch.Tensor | None) -> list[float]:
-    return sigmas.table(timesteps.tolist(), None if stored is None else stored.tolist(), 1000)
+def _sigmas(trial: Flattening, timesteps: torch.Tensor, stored: torch.Tensor | None) -> list[float]:
+    return sigmas.table(timesteps.tolist(), None if stored is None else stored.tolist(), 1000, trial.policy(Sigmas))
 
 
 @law("flatten.mixed-schedules", PAIRS)
@@ -158,8 +160,8 @@ def test_mixed_schedules_are_right_or_refused(trial: Flattening) -> None:
         got = None if pair.sigmas is None else [float(sigma) for sigma in pair.sigmas]
         if got is None and payload.timesteps is not None and pair.timestep in payload.timesteps.tolist():
             at = payload.timesteps.tolist().index(pair.timestep)
-            got = _sigmas(payload.timesteps, payload.sigmas)[at : at + 2]
-        own = _sigmas(rollout.timesteps, rollout.sigmas)[step : step + 2]
+            got = _sigmas(trial, payload.timesteps, payload.sigmas)[at : at + 2]
+        own = _sigmas(trial, rollout.timesteps, rollout.sigmas)[step : step + 2]
         if got is None or not torch.allclose(torch.tensor(got), torch.tensor(own), rtol=1e-6):
             told = "σ {:.4g}, σ′ {:.4g}".format
             raise Violation(

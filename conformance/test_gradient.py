@@ -1,23 +1,23 @@
 """The trainer's own training loop."""
 
-from trainconform.contract.cases.diffusion import TrainCase
+from trainconform.conformance.judging.expected import closest, require_step_count
+from trainconform.conformance.judging.pairs import expected_steps, require_same
+from trainconform.contract.cases.loops import TrainCase
+from trainconform.contract.policies import Gradient
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
-from trainconform.fixtures.models.gradients import judge_gradients
-from trainconform.fixtures.probes.gradient import EDGES, GUIDED, LOOP, UNEVEN, Gradients
+from trainconform.fixtures.probes.gradient import CROSSED, EDGES, GUIDED, LOOP, UNEVEN, Runs
 
-Training = Trial[TrainCase, Gradients]
-
-
-def _equals_oracle(trial: Training, summary: str) -> Remark:
-    return judge_gradients(trial.setup, trial.case, trial.answer.asked, summary)
+Training = Trial[TrainCase, Runs]
 
 
-def _against_oracle(trial: Training) -> Remark:
-    return _equals_oracle(trial, "the gradient is not the oracle's")
+def _each_step_is_the_oracles(trial: Training, otherwise: str = "the gradient is not the oracle's") -> Remark:
+    seen = trial.answer.asked
+    require_step_count(seen)
+    return closest(expected.require(otherwise) for expected in expected_steps(seen, trial.declared))
 
 
-@law("gradient.oracle", LOOP)
+@law("gradient.oracle", LOOP, presupposes=["flatten.alignment", "conditioning.padding", "sde.log-prob"])
 def test_the_gradient_is_the_oracles(trial: Training) -> Remark:
     """A step's gradient is that of the sum of its pairs' losses, divided by their number.
 
@@ -25,10 +25,10 @@ def test_the_gradient_is_the_oracles(trial: Training) -> Remark:
 
     Usually the loss is divided by the wrong count, or twice.
     """
-    return trial.once(_against_oracle)
+    return trial.once(_each_step_is_the_oracles)
 
 
-@law("gradient.micro-batch-size", LOOP)
+@law("gradient.micro-batch-size", LOOP, narrows="gradient.oracle")
 def test_the_gradient_does_not_depend_on_the_micro_batch_size(trial: Training) -> Remark:
     """The gradient is the same for every micro-batch size, with mixed text lengths inside a micro-batch.
 
@@ -36,12 +36,15 @@ def test_the_gradient_does_not_depend_on_the_micro_batch_size(trial: Training) -
 
     Usually it is a mean of the micro-batches' means.
     """
-    relevant(trial.case.micro_batch_size < trial.case.pairs // trial.case.steps)
+    case = trial.case
+    relevant(case.micro_batch_size < case.count(trial.policy(Gradient).unit) // case.steps)
+    split, whole = trial.answer
+    assert whole is not None
     summary = "the gradient differs from that of the whole step in one micro-batch"
-    return judge_gradients(trial.setup, trial.case, trial.answer.asked, summary, against=trial.answer.whole)
+    return require_same(split, whole, trial.declared, summary)
 
 
-@law("gradient.steps", LOOP)
+@law("gradient.steps", LOOP, narrows="gradient.oracle")
 def test_each_step_sees_only_its_own_pairs(trial: Training) -> Remark:
     """Each optimizer step sees its own pairs, and nothing left from the one before.
 
@@ -50,11 +53,11 @@ def test_each_step_sees_only_its_own_pairs(trial: Training) -> Remark:
     Usually `zero_grad` has moved out of the loop, or the loss is divided by the whole shard's size.
     """
     relevant(trial.case.steps > 1)
-    return trial.once(_against_oracle)
+    return trial.once(_each_step_is_the_oracles)
 
 
 @law("gradient.no-silent-drop", UNEVEN)
-def test_pairs_that_fill_no_step_are_not_lost_in_silence(trial: Trial[TrainCase, set[int | None]]) -> None:
+def test_pairs_that_fill_no_step_are_not_lost_in_silence(trial: Training) -> None:
     """A shard that does not divide into the optimizer steps is refused, trained whole, or cut with a warning.
 
     The same last pairs of every batch are generated, rewarded and never trained.
@@ -62,11 +65,14 @@ def test_pairs_that_fill_no_step_are_not_lost_in_silence(trial: Trial[TrainCase,
     Usually the step size is floored, and the remainder is never looked at.
     """
     relevant(trial.case.pairs % trial.case.steps)
-    if not (trial.declined() or trial.warnings) and (lost := sorted(set(range(trial.case.pairs)) - trial.answer)):
+    if trial.declined() or trial.warnings:
+        return
+    trained = {pair for step in trial.answer.asked.steps for pair in step.members}
+    if lost := sorted(set(range(trial.case.pairs)) - trained):
         raise Violation("pairs were dropped in silence", expected="a refusal or a warning", got=f"pairs {lost} unused")
 
 
-@law("gradient.clipping", LOOP)
+@law("gradient.clipping", LOOP, narrows="gradient.oracle")
 def test_ratios_and_advantages_are_clipped(trial: Training) -> Remark:
     """The gradient is right with ratios on both sides of the clip range, both signs of A, and A past its limit.
 
@@ -78,10 +84,10 @@ def test_ratios_and_advantages_are_clipped(trial: Training) -> Remark:
     relevant(
         any(abs(s.ratio - 1) > 0.75 * case.clip_range or abs(s.advantage) > case.advantage_limit for s in case.samples)
     )
-    return trial.once(_against_oracle)
+    return trial.once(_each_step_is_the_oracles)
 
 
-@law("gradient.guidance", GUIDED)
+@law("gradient.guidance", GUIDED, presupposes=["gradient.oracle", "guidance.formula", "guidance.joint-equals-split"])
 def test_the_gradient_is_right_under_guidance(trial: Training) -> Remark:
     """The gradient is right without guidance, with split and joint guidance, with and without the rescale.
 
@@ -89,10 +95,10 @@ def test_the_gradient_is_right_under_guidance(trial: Training) -> Remark:
 
     Usually the negative side is detached, or the loop switches guidance on at another scale.
     """
-    return _equals_oracle(trial, "the gradient under these guidance settings is not the oracle's")
+    return _each_step_is_the_oracles(trial, "the gradient under these guidance settings is not the oracle's")
 
 
-@law("gradient.sample-identity", EDGES)
+@law("gradient.sample-identity", EDGES, presupposes=["gradient.oracle"])
 def test_samples_are_not_told_apart_by_index_alone(trial: Training) -> Remark | None:
     """Two different prompts with the same sample index, or with none, are right or refused.
 
@@ -101,16 +107,33 @@ def test_samples_are_not_told_apart_by_index_alone(trial: Training) -> Remark | 
     Usually a cheap path takes equal indices to mean one sample.
     """
     relevant(trial.case.indices != "distinct" and len(trial.case.samples) > 1)
-    return None if trial.declined() else _equals_oracle(trial, "samples that share an index get a wrong gradient")
+    return (
+        None
+        if trial.declined()
+        else _each_step_is_the_oracles(trial, "samples that share an index get a wrong gradient")
+    )
 
 
-@law("gradient.bf16", EDGES)
+@law("gradient.bf16", EDGES, presupposes=["gradient.oracle"])
 def test_the_gradient_is_right_in_bf16(trial: Training) -> Remark:
-    """The gradient equals the oracle's with a bf16 forward too.
+    """The gradient equals the oracle's with a bf16 forward too, and on policy at a clip range of 1e-4.
 
     Real runs are in bf16, where a log-prob of low precision is noise beside the clip range.
 
     Usually an input is not cast, or the SDE step runs in the forward's dtype.
     """
     relevant(trial.case.bf16)
-    return _equals_oracle(trial, "with a bf16 forward the gradient is not the oracle's")
+    if trial.case.tight_clip:
+        return _each_step_is_the_oracles(trial, "in bf16, on policy and at a real clip range, the gradient is wrong")
+    return _each_step_is_the_oracles(trial, "with a bf16 forward the gradient is not the oracle's")
+
+
+@law("gradient.features", CROSSED, presupposes=["gradient.oracle", "gradient.guidance", "gradient.bf16"])
+def test_the_gradient_is_right_where_features_meet(trial: Training) -> Remark:
+    """The gradient is right wherever two features meet, such as guidance and bf16, and on a second rollout.
+
+    A real job has all its features on at once, and trains on many rollouts.
+
+    Usually a path for one feature forgets another, or something is kept from the rollout before.
+    """
+    return _each_step_is_the_oracles(trial, "with these features together the gradient is not the oracle's")

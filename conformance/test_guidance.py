@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from trainconform.contract.cases.diffusion import CombineCase, TrainCase
+from trainconform.conformance.judging import tolerance
+from trainconform.conformance.judging.expected import closest, require_step_count
+from trainconform.conformance.judging.pairs import expected_steps, require_same
+from trainconform.conformance.judging.rows import check_rows, samples_in
+from trainconform.contract.cases.diffusion import CombineCase
+from trainconform.contract.cases.loops import TrainCase
 from trainconform.contract.lazy import torch
-from trainconform.contract.policies import Guidance
+from trainconform.contract.policies import Declared, Guidance
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
-from trainconform.fixtures.models import inputs, tolerance, training
-from trainconform.fixtures.models.gradients import judge_gradients
-from trainconform.fixtures.models.rows import check_rows
+from trainconform.fixtures.families import diffusion
 from trainconform.fixtures.probes.guidance import COMBINED, IN_THE_LOOP, Runs, sides
 from trainconform.reference import guidance as oracle
 
 Looping = Trial[TrainCase, Runs]
 
 
-def _no_joint_batch(setup: Setup) -> str | None:
-    return "the trainer declares no joint batch" if setup.policy(Guidance).joint_order == "none" else None
+def _no_joint_batch(declared: Declared) -> str | None:
+    policy = declared.policy(Guidance)
+    has_none = policy.joint_order == "none" or policy.guides_above == "never"
+    return "the trainer declares no joint batch" if has_none else None
 
 
 def _is_joint(trial: Looping) -> bool:
@@ -43,7 +47,7 @@ def test_guidance_follows_the_formula(trial: Trial[CombineCase, torch.Tensor]) -
     return comparison.remark()
 
 
-@law("guidance.joint-order", IN_THE_LOOP, unless=_no_joint_batch)
+@law("guidance.joint-order", IN_THE_LOOP, unless=_no_joint_batch, presupposes=["conditioning.collate"])
 def test_a_joint_batch_holds_one_side_then_the_other(trial: Looping) -> None:
     """A joint batch holds all of one side, then all of the other, each row with its own mask.
 
@@ -52,17 +56,17 @@ def test_a_joint_batch_holds_one_side_then_the_other(trial: Looping) -> None:
     Usually the rows are interleaved, or one side's mask is used for both.
     """
     relevant(_is_joint(trial))
-    case, order = trial.case, trial.policy(Guidance).joint_order
-    relevant(trial.answer.asked.forwards)
-    for given, _ in trial.answer.asked.forwards:
-        pairs = training.pairs_in(case, given["hidden_states"])
+    seen, order = trial.answer.asked, trial.policy(Guidance).joint_order
+    relevant(seen.forwards)
+    for forward in seen.forwards:
+        pairs = list(forward.rows)
         half = [pair for pair in pairs[: len(pairs) // 2] if pair is not None]
         if pairs != half * 2 or len(set(half)) < len(half):
             expected = "each pair once, and then each again in the same order"
             raise Violation("the model was not given both sides as one batch", expected=expected, got=f"pairs {pairs}")
-        samples = [training.pairs_of(case)[pair][0] for pair in half]
-        own = [inputs.rollout(case.seed, at, case.samples[at].text, "none", True) for at in samples]
+        own = samples_in(seen, forward)[: len(half)]
         by_side = {"pos": [r.positive for r in own], "neg": [r.negative for r in own if r.negative]}
+        given = diffusion(seen.recipe.family).texts_in(forward.inputs)
         try:
             check_rows(given, [text for side in order.split("-") for text in by_side[side]])
         except Violation as violation:
@@ -70,7 +74,12 @@ def test_a_joint_batch_holds_one_side_then_the_other(trial: Looping) -> None:
             raise
 
 
-@law("guidance.joint-equals-split", IN_THE_LOOP, unless=_no_joint_batch)
+@law(
+    "guidance.joint-equals-split",
+    IN_THE_LOOP,
+    unless=_no_joint_batch,
+    presupposes=["conditioning.padding", "guidance.joint-order"],
+)
 def test_one_joint_forward_equals_two(trial: Looping) -> Remark:
     """One joint forward equals two separate ones, as seen in the gradient that follows from them.
 
@@ -81,11 +90,10 @@ def test_one_joint_forward_equals_two(trial: Looping) -> Remark:
     relevant(_is_joint(trial))
     joint, split = trial.answer
     assert split is not None
-    summary = "joint guidance differs from split guidance"
-    return judge_gradients(trial.setup, trial.case, joint.gradients, summary, against=split.gradients)
+    return require_same(joint, split, trial.declared, "joint guidance differs from split guidance")
 
 
-@law("guidance.missing-negative", IN_THE_LOOP, should=True)
+@law("guidance.missing-negative", IN_THE_LOOP, should=True, presupposes=["gradient.oracle"])
 def test_scale_one_needs_no_negative(trial: Looping) -> Remark:
     """Scale 1 without negative conditioning trains.
 
@@ -94,8 +102,9 @@ def test_scale_one_needs_no_negative(trial: Looping) -> Remark:
     Usually guidance is switched on above scale 0, and not above 1.
     """
     relevant(not trial.case.negative and trial.case.scale == 1)
+    require_step_count(trial.answer.asked)
     summary = "without a negative prompt the gradient is not the unguided one"
-    return judge_gradients(trial.setup, trial.case, trial.answer.asked.gradients, summary)
+    return closest(expected.require(summary) for expected in expected_steps(trial.answer.asked, trial.declared))
 
 
 @law("guidance.finite", COMBINED, should=True)

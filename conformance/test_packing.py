@@ -6,9 +6,8 @@ from itertools import accumulate
 
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.cases.samples import PackingCase
-from trainconform.contract.policies import Packing
+from trainconform.contract.policies import Declared, Packing
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Irrelevant, Remark, Trial, Violation, relevant
 from trainconform.fixtures.probes.packing import PLANS
 from trainconform.fixtures.probes.plans import Plan, Step, picture
@@ -33,8 +32,8 @@ def _violation(trial: Packed, step: Step, summary: str, expected: object, got: o
     return Violation(summary, expected=expected, got=got, figures=[figure])
 
 
-def _unless(applies: Callable[[Packing], bool], otherwise: str) -> Callable[[Setup], str | None]:
-    return lambda setup: None if applies(setup.policy(Packing)) else otherwise
+def _unless(applies: Callable[[Packing], bool], otherwise: str) -> Callable[[Declared], str | None]:
+    return lambda declared: None if applies(declared.policy(Packing)) else otherwise
 
 
 @law("packing.equal-counts", *PLANS)

@@ -4,9 +4,8 @@ from collections import Counter
 
 from trainconform.contract.cases.fields import runs
 from trainconform.contract.cases.samples import PromptsCase
-from trainconform.contract.policies import Prompts
+from trainconform.contract.policies import Declared, Prompts
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Trial, Violation, relevant
 from trainconform.fixtures.probes.layouts import layout
 from trainconform.fixtures.probes.prompts import BAD_REPEATS, BATCHES, LOADER, SHORT_DATA, Batch, Draws, Loaded
@@ -43,8 +42,8 @@ def _violation(trial: Drawing, summary: str, expected: object, got: object) -> V
     return Violation(summary, expected=expected, got=got, figures=_picture(trial, trial.answer))
 
 
-def _scattered(setup: Setup) -> str | None:
-    return "groups are declared scattered" if setup.policy(Prompts).placement == "scattered" else None
+def _scattered(declared: Declared) -> str | None:
+    return "groups are declared scattered" if declared.policy(Prompts).placement == "scattered" else None
 
 
 @law("prompts.batch-size", BATCHES)
@@ -56,22 +55,26 @@ def test_every_rank_gets_a_full_batch(trial: Drawing) -> None:
     Usually a slice runs past the end of the drawn prompts.
     """
     ranks, case = _drawn(trial), trial.case
-    if any(len(own) != case.batch_size or not all(0 <= prompt < case.prompts for prompt in own) for own in ranks):
+    sizes = [case.batch_size] * oracle.batches(case, trial.policy(Prompts))
+    in_range = all(0 <= prompt < case.prompts for own in ranks for prompt in own)
+    if not in_range or any(own.sizes != sizes for own in trial.answer.ranks):
         expected = f"{case.batch_size} indices below {case.prompts} on each rank"
         raise _violation(trial, "a rank's batch is short, long or out of range", expected, ranks)
 
 
 @law("prompts.repeats", BATCHES)
 def test_every_prompt_comes_k_times(trial: Drawing) -> None:
-    """Over all ranks there are W·B/k different prompts, each exactly k times.
+    """Over all ranks there are W·B/k different prompts, each exactly k times, but where `wrap` draws one twice.
 
     Groups of another size skew the advantages, and duplicates across ranks shrink the real batch.
 
     Usually prompts are drawn with replacement, or each rank shuffles with its own seed.
     """
     counts = tuple(Counter(prompt for own in _drawn(trial) for prompt in own).values())
-    expected = (trial.case.repeats,) * oracle.distinct_prompts(trial.case)
-    if counts != expected:
+    case, policy = trial.case, trial.policy(Prompts)
+    expected, twice = (case.repeats,) * oracle.distinct_prompts(case, policy), counts.count(2 * case.repeats)
+    groups = counts.count(case.repeats) + 2 * twice
+    if groups != len(expected) or sum(counts) != sum(expected) or twice > oracle.may_come_twice(case, policy):
         raise _violation(trial, "prompts do not come k times each", f"counts {runs(expected)}", runs(counts))
 
 
@@ -85,7 +88,10 @@ def test_a_group_stays_on_one_rank(trial: Drawing) -> None:
     """
     relevant(trial.case.ranks > 1 and trial.case.repeats > 1)
     ranks = _drawn(trial)
-    if max(Counter(prompt for own in ranks for prompt in set(own)).values(), default=0) > 1:
+    homes = Counter(prompt for own in ranks for prompt in set(own))
+    apart = [prompt for prompt, count in homes.items() if count > 1]
+    is_cut = any(own.count(prompt) % trial.case.repeats for prompt in apart for own in ranks)
+    if is_cut or len(apart) > oracle.may_come_twice(trial.case, trial.policy(Prompts)):
         raise _violation(trial, "a prompt's group is split across ranks", "each prompt on one rank", ranks)
 
 
@@ -122,7 +128,7 @@ def test_the_batch_changes_with_epoch_and_seed(trial: Drawing) -> None:
 
 @law("prompts.guards", SHORT_DATA, BAD_REPEATS)
 def test_impossible_settings_are_refused(trial: Drawing) -> None:
-    """It refuses k below `min_repeats`, N < W·B/k, a k that does not divide W·B, and under `one-rank` B.
+    """It refuses too few prompts, k below `min_repeats`, and groups that do not fit their `span`. k ≤ 0 only warns.
 
     A short dataset leaves a rank empty, and the job hangs or trains on nothing.
 
@@ -130,7 +136,7 @@ def test_impossible_settings_are_refused(trial: Drawing) -> None:
     """
     objection = oracle.forbidden(trial.case, trial.policy(Prompts))
     relevant(objection)
-    trial.must_refuse(str(objection), figures=lambda draws: _picture(trial, draws))
+    trial.must_refuse(str(objection), nonsense=trial.case.is_nonsense(), figures=lambda draws: _picture(trial, draws))
 
 
 @law("prompts.prefetch", LOADER, should=True)

@@ -3,17 +3,18 @@
 from collections import Counter
 from typing import Any
 
-from trainconform.contract.cases.diffusion import RanksCase
-from trainconform.contract.policies import Ranks
+from trainconform.conformance.judging.expected import closest, require_step_count
+from trainconform.conformance.judging.pairs import ExpectedOfPairs
+from trainconform.contract.cases.loops import RanksCase
+from trainconform.contract.policies import Declared, Ranks, Schedule, Split
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
-from trainconform.fixtures.models.gradients import judge_gradients
-from trainconform.fixtures.probes.ranks import FSDP, LOCKSTEP, Trained, fits, train_case
+from trainconform.fixtures.observe.ranks import OnRanks
+from trainconform.fixtures.probes.ranks import FSDP, LOCKSTEP
 from trainconform.fixtures.ranks.referee import Deadlock, GroupRun, name_ranks
 from trainconform.reference import schedule
 
-Running = Trial[RanksCase, GroupRun[Any]]
+Running = Trial[RanksCase, OnRanks]
 
 
 def _hangs(deadlock: Deadlock, expected: str) -> Violation:
@@ -30,8 +31,8 @@ def _ran_through(run: GroupRun[Any]) -> None:
         raise Violation(summary, expected="every rank trains", got=raised, line=raised.line)
 
 
-def _no_guard(setup: Setup) -> str | None:
-    return None if setup.policy(Ranks).count_guard else "the trainer declares no count guard"
+def _no_guard(declared: Declared) -> str | None:
+    return None if declared.policy(Ranks).count_guard else "the trainer declares no count guard"
 
 
 @law("ranks.same-collectives", LOCKSTEP, FSDP)
@@ -43,30 +44,41 @@ def test_all_ranks_issue_the_same_collectives(trial: Running) -> None:
     Usually one rank has a micro-batch more, or skips one on a condition that only it sees.
     """
     relevant(trial.case.shards is None)
-    _ran_through(trial.answer)
+    _ran_through(trial.answer.run)
 
 
-@law("ranks.gradient", FSDP)
-def test_the_sharded_gradient_is_the_oracles(trial: Trial[RanksCase, GroupRun[Trained]]) -> Remark:
+@law(
+    "ranks.gradient", FSDP, presupposes=["gradient.oracle", "split.conserves", "split.equal", "ranks.same-collectives"]
+)
+def test_the_sharded_gradient_is_the_oracles(trial: Running) -> Remark:
     """The FSDP2 gradient, gathered, equals the oracle's over the pairs of that step.
 
     The update depends on the number of GPUs, or some ranks' pairs weigh more than others'.
 
     Usually each rank divides by its own pair count while the shards differ, or by the ranks once more.
     """
-    case = trial.case
-    relevant(case.shards is None)
-    _ran_through(trial.answer)
-    ranks = [trained for trained in trial.answer.results if trained]
-    steps = [[pair for own in step for pair in own] for step in zip(*(r.pairs for r in ranks), strict=True)]
-    seen = Counter(pair for step in steps for pair in step)
-    if None in seen or not all(steps) or max(seen.values(), default=0) > 1 or case.pairs - len(seen) >= case.ranks:
-        expected = "each pair on one rank in one step, but for a remainder"
-        raise Violation("pairs are repeated or lost across the ranks", expected=expected, got=f"by step: {steps}")
-    members = [sorted(pair for pair in step if pair is not None) for step in steps]
-    summary = "the gathered gradient is not the oracle's"
-    remarks = [judge_gradients(trial.setup, train_case(case), r.gradients, summary, members=members) for r in ranks]
-    return max(remarks, key=lambda remark: remark.weight)
+    case, remainder = trial.case, trial.policy(Split).remainder
+    # How padding is kept out of the gradient differs too much among trainers.
+    relevant(case.shards is None and not (case.pairs % case.ranks and remainder == "pad"))
+    _ran_through(trial.answer.run)
+    seen = trial.answer.seen
+    assert seen is not None
+    steps = [
+        [pair for _, pair in {(own.rank, row) for own in step.forwards for row in own.rows}] for step in seen.steps
+    ]
+    times = Counter(pair for step in steps for pair in step)
+    may_drop = case.pairs % case.ranks if remainder == "drop" else 0
+    if None in times or not all(steps) or max(times.values(), default=0) > 1 or case.pairs - len(times) > may_drop:
+        expected = "each pair on one rank in one step" + (", but for a remainder" if may_drop else "")
+        got = f"by step: {[sorted(step, key=str) for step in steps]}"
+        raise Violation("pairs are repeated or lost across the ranks", expected=expected, got=got)
+    require_step_count(seen)
+    return closest(
+        ExpectedOfPairs(seen, number, sorted(step.members), trial.declared).require(
+            "the gathered gradient is not the oracle's"
+        )
+        for number, step in enumerate(seen.steps)
+    )
 
 
 @law("ranks.count-guard", LOCKSTEP, FSDP, unless=_no_guard)
@@ -78,8 +90,9 @@ def test_unequal_counts_make_every_rank_refuse(trial: Running) -> None:
     Usually only rank 0 raises, or each rank compares with one neighbour.
     """
     case, shards = trial.case, trial.case.shards or ()
-    relevant(shards and all(fits(trial.setup, case, pairs) for pairs in shards))
-    run = trial.answer
+    sizes = case.steps, case.micro_batch_size, trial.policy(Schedule)
+    relevant(shards and all(schedule.fits(pairs, *sizes) for pairs in shards))
+    run = trial.answer.run
     if len(set(shards)) == 1:
         return _ran_through(run)
     counts = [len(schedule.sizes(pairs // case.steps, case.micro_batch_size)) for pairs in shards]
@@ -88,7 +101,9 @@ def test_unequal_counts_make_every_rank_refuse(trial: Running) -> None:
     if run.deadlock:
         raise _hangs(run.deadlock, expected)
     if others := [rank for rank, raised in enumerate(run.raised) if not (raised and raised.refusal)]:
-        raise Violation(f"{name_ranks(others)} did not refuse", expected=expected, got=run.first_raised or "training")
+        summary, got = f"{name_ranks(others)} did not refuse", run.first_raised or "training"
+        # If every rank crashes, the job at least stops.
+        raise Violation(summary, expected=expected, got=got, only_warns=all(run.raised))
     return None
 
 
@@ -101,6 +116,6 @@ def test_no_rank_refuses_alone(trial: Running) -> None:
     Usually a local check runs before the ranks have compared notes.
     """
     relevant(not trial.raised)
-    run = trial.answer
+    run = trial.answer.run
     if run.deadlock and any(raised and raised.refusal for raised in run.raised):
         raise _hangs(run.deadlock, "every rank refuses, or none")

@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
+from trainconform.conformance.judging import tolerance
 from trainconform.contract.cases.diffusion import SdeCase
+from trainconform.contract.data import SdeStep
 from trainconform.contract.lazy import torch
-from trainconform.contract.policies import Sde
+from trainconform.contract.policies import Declared, Sde, Sigmas
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
-from trainconform.fixtures.models import tolerance
+from trainconform.fixtures.families.inputs import NUM_TRAIN_TIMESTEPS
 from trainconform.fixtures.probes.sde import MANY_TOKENS, STEPS, Scores, step_of
 from trainconform.reference import sde as oracle
+from trainconform.reference import sigmas
 
 Scoring = Trial[SdeCase, Scores]
 # In standard errors: chance exceeds it less than once in 10¹¹.
 _BEYOND_CHANCE = 7
 
 
+def _table(trial: Scoring, step: SdeStep) -> list[float]:
+    return sigmas.table(step.timesteps.tolist(), step.sigmas.tolist(), NUM_TRAIN_TIMESTEPS, trial.policy(Sigmas))
+
+
+def _as_rounded(table: list[float], at: int, policy: Sigmas) -> list[float]:
+    """A σ that is divided out in fp32 is off by a rounding, which a narrow step magnifies. This is the worst one."""
+    if policy.source == "stored":
+        return table
+    off = tolerance.FP32_EPS / 2
+    return [own if own == 1 else own * (1 + off if place == at else 1 - off) for place, own in enumerate(table)]
+
+
 def _oracle(trial: Scoring) -> tuple[torch.Tensor, torch.Tensor, float]:
     """The log-probs in fp64 and in fp32, and the narrowest Gaussian among them."""
     (step, y), policy = step_of(trial.case), trial.policy(Sde)
-    log_probs, narrowest = [], 1.0
+    log_probs, narrowest, whole = [], 1.0, _table(trial, step)
     for dtype in (torch.float64, torch.float32):
         for row, at in enumerate(step.steps):
             x, v = step.latent[row].to(dtype), step.velocity[row].to(dtype)
-            mean, d = oracle.transition(x, v, step.sigmas.tolist(), at, step.noise_level, policy)
+            table = whole if dtype == torch.float64 else _as_rounded(whole, at, trial.policy(Sigmas))
+            mean, d = oracle.transition(x, v, table, at, step.noise_level, policy)
             log_probs.append(oracle.log_prob(y[row].to(dtype), mean, d, policy).double())
             narrowest = narrowest if policy.kernel == "cps" else min(narrowest, d)
     exact, rounded = torch.stack(log_probs).chunk(2)
@@ -58,16 +73,18 @@ def _conclude(comparison: tolerance.Comparison, summary: str, expected: torch.Te
 
 @law("sde.log-prob", STEPS)
 def test_the_log_prob_is_the_declared_kernel(trial: Scoring) -> Remark:
-    """The log-probability equals the declared kernel at every step, σ = 1 included.
+    """The log-probability equals the declared kernel at every step, σ = 1 included, and in fp32 from inputs in bf16.
 
     The ratio compares two different densities, and the gradient is scaled wrongly from step to step.
 
     Usually a factor of the drift is lost, the sum is taken for the mean, or σ = 1 divides by zero.
     """
-    return _judge(trial, trial.answer.batch, None, f"the log-prob is not the {trial.policy(Sde).kernel} kernel's")
+    summary = f"the log-prob is not the {trial.policy(Sde).kernel} kernel's"
+    summary += "; if the loop casts its inputs up, declare sde.inputs=fp32" if trial.case.bf16 else ""
+    return _judge(trial, trial.answer.batch, None, summary)
 
 
-@law("sde.batched", STEPS)
+@law("sde.batched", STEPS, narrows="sde.log-prob")
 def test_a_batch_equals_its_rows(trial: Scoring) -> Remark:
     """A batch at different steps equals its rows one by one.
 
@@ -79,8 +96,8 @@ def test_a_batch_equals_its_rows(trial: Scoring) -> Remark:
     return _judge(trial, trial.answer.batch, trial.answer.rows, "a row's log-prob changes when it is batched")
 
 
-def _no_sampling(setup: Setup) -> str | None:
-    return None if setup.has("sample") else "the trainer does not sample"
+def _no_sampling(declared: Declared) -> str | None:
+    return None if declared.has("sample") else "the trainer does not sample"
 
 
 @law("sde.on-policy", STEPS, unless=_no_sampling)
@@ -110,7 +127,7 @@ def test_samples_follow_the_kernel(trial: Scoring) -> None:
     relevant(len(trial.case.steps) == 1)
     step, drawn = step_of(trial.case, tokens=MANY_TOKENS)[0], trial.answer.drawn
     assert drawn is not None
-    kernel = step.sigmas.tolist(), step.steps[0], step.noise_level, trial.policy(Sde)
+    kernel = _table(trial, step), step.steps[0], step.noise_level, trial.policy(Sde)
     mean, d = oracle.transition(step.latent.double(), step.velocity.double(), *kernel)
     relevant(d > 0)
     z = (drawn - mean) / d

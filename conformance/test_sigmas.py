@@ -1,51 +1,61 @@
 """The scheduler's table on the training side."""
 
 import math
+from functools import partial
 
+from trainconform.conformance.judging.tolerance import FP32_EPS
 from trainconform.contract.cases.pairs import SigmasCase
+from trainconform.contract.policies import Sigmas
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Trial, Violation, relevant
-from trainconform.fixtures.models.tolerance import FP32_EPS
 from trainconform.fixtures.probes.sigmas import TABLES, Table, stored
 from trainconform.reference import sigmas as oracle
 
 Lookup = Trial[SigmasCase, Table]
 
 
-def _compare(trial: Lookup, rounding: float) -> None:
+def _compare(trial: Lookup) -> None:
     timesteps, sigmas = (None if table is None else table.tolist() for table in stored(trial.case))
     relevant(timesteps)
     assert timesteps is not None
     if trial.answer[0] != timesteps:
         raise Violation("the timesteps were changed", expected=timesteps, got=trial.answer[0])
-    got, expected = trial.answer[1], oracle.table(timesteps, sigmas, trial.case.num_train_timesteps)
-    close = (math.isclose(one, other, rel_tol=rounding) for one, other in zip(got, expected, strict=True))
-    if len(got) != len(expected) or not all(close):
+    policy = trial.policy(Sigmas)
+    got, expected = trial.answer[1], oracle.table(timesteps, sigmas, trial.case.num_train_timesteps, policy)
+    rounding = 0 if sigmas and policy.source == "stored" else 2 * FP32_EPS
+    starts_right = len(got) >= len(expected) and all(map(partial(math.isclose, rel_tol=rounding), got, expected))
+    if starts_right and got[len(expected) :] == [0] and timesteps[-1] == 0:
+        # No step reads it.
+        raise Violation("the table ends in a second zero", expected=expected, got=got, only_warns=True)
+    if not starts_right or len(got) != len(expected):
         raise Violation("training uses other sigmas than sampling did", expected=expected, got=got)
 
 
 @law("sigmas.stored", TABLES)
 def test_stored_tables_are_used_as_they_are(trial: Lookup) -> None:
-    """Stored sigmas and timesteps are used as they are, also where σ is not t/1000.
+    """Stored timesteps are used as they are, and under the source `stored` so are sigmas that are not t/1000.
 
     With other sigmas than the sampler's the first ratio is not 1, and clipping discards good pairs.
 
     Usually the sigmas are always rebuilt from the timesteps.
     """
     relevant(trial.case.stored != "none")
-    _compare(trial, rounding=0)
+    _compare(trial)
 
 
 @law("sigmas.fallback", TABLES)
 def test_absent_sigmas_come_from_the_timesteps(trial: Lookup) -> None:
-    """Without stored sigmas, they are timesteps / num_train_timesteps and then one zero.
+    """Absent sigmas are refused, or under `fallback` are timesteps / num_train_timesteps, ending in one zero.
 
     Without the final zero the last step has no σ′, and with another divisor every σ is wrong.
 
     Usually 1000 is written out in place of the scheduler's value.
     """
     relevant(trial.case.stored == "none")
-    _compare(trial, rounding=2 * FP32_EPS)
+    if trial.policy(Sigmas).absent == "refuse" and trial.case.timesteps:
+        trial.must_refuse("a payload without sigmas")
+    else:
+        _compare(trial)
 
 
 @law("sigmas.guards", TABLES)

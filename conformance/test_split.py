@@ -1,11 +1,14 @@
 """Pairs to data-parallel ranks."""
 
+from collections.abc import Callable
+from itertools import chain
+
+from trainconform.conformance.judging.tolerance import identical
 from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.cases.pairs import SplitCase
-from trainconform.contract.policies import Split
+from trainconform.contract.policies import Declared, Split
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Trial, Violation, relevant
-from trainconform.fixtures.models.tolerance import identical
 from trainconform.fixtures.probes.layouts import layout
 from trainconform.fixtures.probes.split import SHARDS, Shards, table
 from trainconform.reference import split as oracle
@@ -27,36 +30,47 @@ def _picture(trial: Splitting) -> list[Layout]:
     return [layout("Pairs by rank", [[list(shard.pairs)] for shard in trial.answer], among=range(trial.case.pairs))]
 
 
+def _unless(applies: Callable[[Split], bool], otherwise: str) -> Callable[[Declared], str | None]:
+    return lambda declared: None if applies(declared.policy(Split)) else otherwise
+
+
 @law("split.equal", SHARDS)
 def test_every_rank_gets_as_many_pairs(trial: Splitting) -> None:
-    """Every rank gets the same number of pairs.
+    """Every rank gets the same number of pairs, or under `uneven` at least one.
 
     A rank with more runs more collectives and the job hangs, or its pairs silently weigh less.
 
     Usually the remainder is handed to the first or the last ranks.
     """
-    sizes = tuple(map(len, _shards(trial)))
-    if len(sizes) != trial.case.ranks or len(set(sizes)) > 1:
-        expected = f"{plural(trial.case.pairs // trial.case.ranks, 'pair')} on each of {trial.case.ranks} ranks"
-        raise Violation("the shards are not equal", expected=expected, got=runs(sizes), figures=_picture(trial))
+    sizes, case, policy = tuple(map(len, _shards(trial))), trial.case, trial.policy(Split)
+    is_uneven = policy.remainder == "uneven"
+    if len(sizes) != case.ranks or (0 in sizes if is_uneven else len(set(sizes)) > 1):
+        each = "some pairs" if is_uneven else plural(max(oracle.shares(case.pairs, case.ranks, policy)), "pair")
+        summary = "a rank has no shard" if is_uneven else "the shards are not equal"
+        expected = f"{each} on each of {case.ranks} ranks"
+        raise Violation(summary, expected=expected, got=runs(sizes), figures=_picture(trial))
 
 
 @law("split.conserves", SHARDS)
 def test_no_pair_is_invented_repeated_or_lost(trial: Splitting) -> None:
-    """No pair is invented or repeated, and exactly the last n mod ranks pairs are dropped.
+    """No pair is invented, repeated or lost, but for the n mod ranks that `drop` leaves out or `pad` makes up.
 
     A repeated pair counts twice in the gradient, and a lost one wastes its rollout.
 
     Usually the shards are padded by wrapping around, or the slices overlap.
     """
     got = sorted(pair for shard in _shards(trial) for pair in shard)
-    kept = trial.case.pairs - trial.case.pairs % trial.case.ranks
-    if got != list(range(kept)):
-        expected = f"each of the first {kept} pairs once"
+    case, policy = trial.case, trial.policy(Split)
+    kept = oracle.kept(case.pairs, case.ranks, policy)
+    padding = -case.pairs % case.ranks if policy.remainder == "pad" else 0
+    among = range(case.pairs if policy.layout == "any" else kept)
+    if len(set(got)) != kept or len(got) > kept + padding or not set(got) <= set(among):
+        expected = f"each of {kept} pairs once" if policy.layout == "any" else f"each of the first {kept} pairs once"
+        expected += f", and {padding} more as padding" if padding else ""
         raise Violation("pairs are repeated or lost", expected=expected, got=runs(tuple(got)), figures=_picture(trial))
 
 
-@law("split.layout", SHARDS)
+@law("split.layout", SHARDS, unless=_unless(lambda p: p.layout != "any", "any layout is declared"))
 def test_pairs_go_where_the_layout_says(trial: Splitting) -> None:
     """Under `contiguous` rank r gets the r-th block of pairs, in order; under `strided` every ranks-th pair from r.
 
@@ -65,12 +79,16 @@ def test_pairs_go_where_the_layout_says(trial: Splitting) -> None:
     Usually the layout was changed, and the declared policy was not.
     """
     got, policy = _shards(trial), trial.policy(Split)
-    expected = oracle.shards(trial.case.pairs, trial.case.ranks, policy)
-    if got != expected:
+    case, shares = trial.case, oracle.shares(trial.case.pairs, trial.case.ranks, policy)
+    sizes = list(map(len, got)) if policy.remainder == "uneven" else [max(shares)] * case.ranks
+    expected = oracle.shards(case.pairs, sizes, policy)
+    if list(map(len, got)) != sizes or any(
+        place not in (pair, None) for place, pair in zip(chain(*expected), chain(*got), strict=True)
+    ):
         raise Violation(f"the layout is not {policy.layout}", expected=expected, got=got, figures=_picture(trial))
 
 
-@law("split.announces-drop", SHARDS)
+@law("split.announces-drop", SHARDS, unless=_unless(lambda p: p.remainder in ("drop", "refuse"), "nothing is dropped"))
 def test_a_drop_is_announced(trial: Splitting) -> None:
     """A warning appears when pairs are dropped, and only then.
 
@@ -85,7 +103,7 @@ def test_a_drop_is_announced(trial: Splitting) -> None:
         raise Violation("a warning came though nothing was dropped", expected="no warning", got=trial.warnings[0])
 
 
-@law("split.metadata", SHARDS)
+@law("split.metadata", SHARDS, unless=_unless(lambda p: p.carries_schedule, "the shards carry no schedule"))
 def test_every_shard_carries_the_schedule(trial: Splitting) -> None:
     """Every shard carries the timesteps, and the sigmas when there are any.
 
@@ -102,14 +120,14 @@ def test_every_shard_carries_the_schedule(trial: Splitting) -> None:
 
 @law("split.guards", SHARDS)
 def test_impossible_splits_are_refused(trial: Splitting) -> None:
-    """Fewer pairs than ranks, and ranks ≤ 0, are refused; n = ranks and one rank are accepted.
+    """Fewer pairs than ranks are refused, unless padded; n = ranks and one rank are accepted. Ranks ≤ 0 only warn.
 
     An empty shard trains on nothing, or leaves the other ranks waiting.
 
     Usually the guard is missing, or has ≤ for <.
     """
     if objection := _objection(trial):
-        trial.must_refuse(objection)
+        trial.must_refuse(objection, nonsense=trial.case.is_nonsense())
     else:
         relevant(trial.case.ranks in (1, trial.case.pairs))
         _shards(trial)

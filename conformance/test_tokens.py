@@ -1,33 +1,40 @@
 """Loss normalisation in language-model trainers."""
 
+from trainconform.conformance.judging.expected import closest
+from trainconform.conformance.judging.sequences import ExpectedOfSequences, require_steps
 from trainconform.contract.cases.tokens import TokensCase
-from trainconform.contract.policies import Tokens
+from trainconform.contract.policies import Declared, Tokens
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.engine.trial import Remark, Trial, relevant
-from trainconform.fixtures.models.completions import judge, require_whole_steps
 from trainconform.fixtures.probes.tokens import MASKED, RANKS, SPLITS, Runs
 from trainconform.reference.tokens import depends_on_split
 
 Training = Trial[TokensCase, Runs]
 
 
-def _declared_dependent(setup: Setup) -> str | None:
+def _declared_dependent(declared: Declared) -> str | None:
     return (
-        f"the mode {setup.mode} is declared to depend on the split" if depends_on_split(setup.policy(Tokens)) else None
+        f"the mode {declared.mode} is declared to depend on the split"
+        if depends_on_split(declared.policy(Tokens))
+        else None
     )
 
 
-def _no_masks(setup: Setup) -> str | None:
-    return None if setup.policy(Tokens).masks else "the trainer masks no tokens"
+def _no_masks(declared: Declared) -> str | None:
+    return None if declared.policy(Tokens).masks else "the trainer masks no tokens"
+
+
+def _expected_steps(trial: Training) -> list[ExpectedOfSequences]:
+    seen = trial.answer.asked
+    require_steps(seen)
+    return [ExpectedOfSequences(seen, number, trial.policy(Tokens)) for number in range(len(seen.steps))]
 
 
 def _equals_unsplit(trial: Training, summary: str) -> Remark:
-    asked, unsplit = trial.answer
-    require_whole_steps(trial.case, asked)
+    (asked, unsplit), steps = trial.answer, _expected_steps(trial)
     # Which sequences share a step may change with the split. That is no fault, and `tokens.oracle` judges it.
-    relevant(unsplit is not None and [step.members for step in asked] == [step.members for step in unsplit])
-    return judge(trial.setup, trial.case, asked, summary, against=unsplit)
+    relevant(unsplit and [step.members for step in asked.steps] == [step.members for step in unsplit.steps])
+    return closest(expected.require(summary, same_as=unsplit) for expected in steps)
 
 
 @law("tokens.oracle", SPLITS, RANKS)
@@ -38,13 +45,13 @@ def test_the_token_gradient_is_the_oracles(trial: Training) -> Remark:
 
     Usually the tokens of a whole generation batch are counted where a step trains on a part of it.
     """
-    remark = judge(trial.setup, trial.case, trial.answer.asked, "the gradient is not the oracle's")
-    if dependence := _declared_dependent(trial.setup):
+    remark = closest(expected.require("the gradient is not the oracle's") for expected in _expected_steps(trial))
+    if dependence := _declared_dependent(trial.declared):
         return Remark(1 + remark.weight, f"lawful, but {dependence}; {remark.summary}", remark.figures)
     return remark
 
 
-@law("tokens.micro-batch-size", SPLITS, unless=_declared_dependent)
+@law("tokens.micro-batch-size", SPLITS, unless=_declared_dependent, narrows="tokens.oracle")
 def test_the_token_gradient_does_not_depend_on_the_micro_batch_size(trial: Training) -> Remark:
     """The gradient depends on neither the micro-batch size nor the number of accumulation steps.
 
@@ -56,7 +63,7 @@ def test_the_token_gradient_does_not_depend_on_the_micro_batch_size(trial: Train
     return _equals_unsplit(trial, "the gradient differs from that of the whole step in one micro-batch")
 
 
-@law("tokens.ranks", RANKS, unless=_declared_dependent)
+@law("tokens.ranks", RANKS, unless=_declared_dependent, narrows="tokens.oracle")
 def test_the_token_gradient_does_not_depend_on_the_ranks(trial: Training) -> Remark:
     """The gradient does not depend on the number of ranks.
 
@@ -68,7 +75,7 @@ def test_the_token_gradient_does_not_depend_on_the_ranks(trial: Training) -> Rem
     return _equals_unsplit(trial, "the gradient differs from that of the same batch on one rank")
 
 
-@law("tokens.masked", MASKED, unless=_no_masks)
+@law("tokens.masked", MASKED, unless=_no_masks, presupposes=["tokens.oracle"])
 def test_masked_tokens_count_nowhere(trial: Training) -> Remark:
     """The denominator counts what the numerator sums: masked tokens are in neither.
 
@@ -77,4 +84,5 @@ def test_masked_tokens_count_nowhere(trial: Training) -> Remark:
     Usually the tokens are counted before the mask is applied.
     """
     relevant(trial.case.is_masked)
-    return judge(trial.setup, trial.case, trial.answer.asked, "with masked tokens the gradient is not the oracle's")
+    summary = "with masked tokens the gradient is not the oracle's"
+    return closest(expected.require(summary) for expected in _expected_steps(trial))

@@ -1,4 +1,5 @@
-"""The oracle: one file for each contract, slow and obvious, written from the mathematics.
+"""The oracle: slow and obvious, written from the mathematics.
 
-`trainer/` is a whole small trainer that the oracle judges like any other. They share no logic.
+It has a file for each contract, for each model family in `families/`, and for each loss term in
+`objectives/`. `trainer/` is a whole small trainer that the oracle judges like any other. They share no logic.
 """

@@ -16,10 +16,15 @@ def divisor(group: Sequence[float], batch: Sequence[float], policy: Advantages) 
     values = group if policy.std_scope == "group" else batch
     mean = _mean(values)
     squares = math.fsum((value - mean) ** 2 for value in values)
-    return math.sqrt(squares / (len(values) - (policy.std == "sample"))) + policy.eps
+    variance = squares / (len(values) - 1 if policy.std == "sample" else len(values))
+    if policy.eps_form == "under-root":
+        return math.sqrt(variance + policy.eps)
+    return max(math.sqrt(variance), policy.eps) if policy.eps_form == "floor" else math.sqrt(variance) + policy.eps
 
 
-def advantages(group: Sequence[float], batch: Sequence[float], policy: Advantages) -> list[float]:
+def advantages(
+    group: Sequence[float], batch: Sequence[float], policy: Advantages, baseline: str = "group"
+) -> list[float]:
     """For the rewards of one group, within the whole batch."""
-    mean, by = _mean(group), divisor(group, batch, policy)
+    mean, by = _mean(group if baseline == "group" else batch), divisor(group, batch, policy)
     return [(reward - mean) / by for reward in group]

@@ -1,65 +1,91 @@
-"""The gradient of the clipped objective, one pair at a time."""
+"""From a model and a train pair to what the loss terms need."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 from trainconform.contract.data import Rollout
 from trainconform.contract.lazy import torch
-from trainconform.contract.policies import Guidance, Sde
-from trainconform.reference import conditioning, guidance, sde, sigmas
-
-
-class Dynamics(NamedTuple):
-    """All that a pair's log-probability depends on, besides the model and the rollout."""
-
-    noise_level: float
-    guidance_scale: float
-    true_cfg_scale: float | None
-    num_train_timesteps: int
-    guidance: Guidance
-    sde: Sde
+from trainconform.contract.observation import MAIN_NETWORK
+from trainconform.contract.policies import Guidance, Sde, Sigmas
+from trainconform.contract.recipe import Dynamics
+from trainconform.reference import guidance, sde, sigmas
+from trainconform.reference.families.base import Family
+from trainconform.reference.model import Model
+from trainconform.reference.objectives.scored import Gaussian
 
 
 class Score(NamedTuple):
-    log_prob: float
-    gradient: torch.Tensor
-    """Of the log-probability, over all parameters, as one fp64 vector on the CPU."""
+    log_prob: torch.Tensor
+    gaussian: Gaussian
 
 
-def score(model: torch.nn.Module, rollout: Rollout, step: int, dynamics: Dynamics) -> Score:
+@dataclass(frozen=True)
+class Scorer:
     """The forward runs in the model's dtype, and the SDE step in no less than fp32."""
-    parameters = list(model.parameters())
-    timesteps = rollout.timesteps.tolist()
-    time = timesteps[step] / dynamics.num_train_timesteps
-    scales = dynamics.guidance_scale, dynamics.true_cfg_scale
 
-    v = conditioning.velocity(model, rollout.latents[step], time, rollout.positive)
-    if rollout.negative is not None and guidance.scale(*scales) > dynamics.guidance.guides_above:
-        negative = conditioning.velocity(model, rollout.latents[step], time, rollout.negative)
-        v = guidance.combine(v, negative, *scales, dynamics.guidance)
-    v = v.to(torch.promote_types(v.dtype, torch.float32))
+    family: Family
+    model: Model
+    dynamics: Dynamics
+    guidance: Guidance
+    sde: Sde
+    sigmas: Sigmas
 
-    stored = None if rollout.sigmas is None else rollout.sigmas.tolist()
-    table = sigmas.table(timesteps, stored, dynamics.num_train_timesteps)
-    x, y = rollout.latents[step].to(v), rollout.latents[step + 1].to(v)
-    log_prob = sde.log_prob(y, *sde.transition(x, v, table, step, dynamics.noise_level, dynamics.sde), dynamics.sde)
-    parts = torch.autograd.grad(log_prob, parameters, allow_unused=True, materialize_grads=True)
-    return Score(log_prob.item(), torch.cat([part.flatten() for part in parts]).cpu().double())
+    def network(self, rollout: Rollout, step: int) -> str:
+        return self.family.network(rollout.timesteps[step].item(), self.dynamics)
 
+    def _scales(self, network: str) -> tuple[float, float | None]:
+        first, second = self.dynamics.guidance_scale, self.dynamics.second_guidance_scale
+        return first if network == MAIN_NETWORK or second is None else second, self.dynamics.true_cfg_scale
 
-def unclipped_slope(ratio: float, advantage: float, limit: float) -> float:
-    """d(−Aρ) / d(log-prob), since dρ / d(log-prob) = ρ."""
-    return -max(-limit, min(limit, advantage)) * ratio
+    def guides(self, network: str = MAIN_NETWORK) -> bool:
+        above = self.guidance.guides_above
+        return above != "never" and guidance.scale(*self._scales(network)) > above
 
+    def guided(self, positive: torch.Tensor, negative: torch.Tensor | None, network: str) -> torch.Tensor:
+        v = positive
+        if negative is not None:
+            v = guidance.combine(positive, negative, *self._scales(network), self.guidance)
+        return v.to(torch.promote_types(v.dtype, torch.float32))
 
-def is_clipped(ratio: float, advantage: float, clip_range: float) -> bool:
-    """Whether the constant branch is the larger in max(−Aρ, −A·clip(ρ)), so that the pair has no gradient."""
-    return -advantage * max(1 - clip_range, min(1 + clip_range, ratio)) > -advantage * ratio
+    def velocities(self, model: Model, pairs: Sequence[tuple[Rollout, int]]) -> torch.Tensor:
+        """The pairs have one network and one length of text, so they go through side by side with no padding."""
+        network = self.network(*pairs[0])
+        latents = torch.stack([rollout.latents[step] for rollout, step in pairs])
+        times = [self.family.time(rollout.timesteps[step].item(), self.dynamics) for rollout, step in pairs]
+        model = model.with_wide_time() if pairs[0][0].exact_times else model
+        forward = partial(self.family.velocity, model, latents, times, network=network, dynamics=self.dynamics)
+        negatives = [rollout.negative for rollout, _ in pairs if rollout.negative and self.guides(network)]
+        positive = forward([rollout.positive for rollout, _ in pairs])
+        return self.guided(positive, forward(negatives) if negatives else None, network)
 
+    def _table(self, rollout: Rollout) -> list[float]:
+        stored = None if rollout.sigmas is None else rollout.sigmas.tolist()
+        return sigmas.table(rollout.timesteps.tolist(), stored, self.dynamics.num_train_timesteps, self.sigmas)
 
-def step_gradient(slopes: Sequence[float], scores: Sequence[Score]) -> torch.Tensor:
-    """The mean over a step's pairs, by the chain rule."""
-    terms = [slope * pair.gradient for slope, pair in zip(slopes, scores, strict=True)]
-    return torch.stack(terms).sum(0) / len(terms)
+    def transition(self, rollout: Rollout, step: int, v: torch.Tensor) -> tuple[torch.Tensor, float, float]:
+        """The mean and standard deviation of the next latent, and how far sigma falls."""
+        table = self._table(rollout)
+        mean, std = sde.transition(rollout.latents[step].to(v), v, table, step, self.dynamics.noise_level, self.sde)
+        return mean, std, table[step] - table[step + 1]
+
+    def score(self, pairs: Sequence[tuple[Rollout, int]]) -> list[Score]:
+        @cache
+        def base_means() -> list[torch.Tensor]:
+            with torch.no_grad():
+                velocities = self.velocities(self.model.base(), pairs)
+            return [self.transition(*pair, v)[0] for pair, v in zip(pairs, velocities, strict=True)]
+
+        def base_mean(row: int) -> Callable[[], torch.Tensor]:
+            return lambda: base_means()[row]
+
+        scores = []
+        for row, ((rollout, step), v) in enumerate(zip(pairs, self.velocities(self.model, pairs), strict=True)):
+            mean, std, duration = self.transition(rollout, step, v)
+            log_prob = sde.log_prob(rollout.latents[step + 1].to(v), mean, std, self.sde)
+            slope, _ = sde.transition(0.0, 1.0, self._table(rollout), step, self.dynamics.noise_level, self.sde)
+            scores.append(Score(log_prob, Gaussian(mean, std, duration, base_mean(row), slope)))
+        return scores

@@ -1,16 +1,37 @@
 """Which settings a K-repeat sampler can serve."""
 
+import math
+
 from trainconform.contract.cases.samples import PromptsCase
 from trainconform.contract.policies import Prompts
 
 
-def distinct_prompts(case: PromptsCase) -> int:
-    return case.ranks * case.batch_size // case.repeats
+def batches(case: PromptsCase, policy: Prompts) -> int:
+    """The fewest in which every group is whole."""
+    if policy.span == "one-batch" or case.repeats < 1:
+        return 1
+    together = case.batch_size if policy.placement == "one-rank" else case.ranks * case.batch_size
+    return case.repeats // math.gcd(case.repeats, together)
+
+
+def distinct_prompts(case: PromptsCase, policy: Prompts) -> int:
+    return batches(case, policy) * case.ranks * case.batch_size // case.repeats
+
+
+def may_come_twice(case: PromptsCase, policy: Prompts) -> int:
+    """A draw that runs past the data's end goes on in a new order, which may begin with prompts that it has."""
+    drawn = distinct_prompts(case, policy)
+    before_the_end = case.prompts - case.epoch * drawn % case.prompts
+    return max(0, min(before_the_end, drawn - before_the_end)) if policy.at_end == "wrap" else 0
 
 
 def bad_repeats(case: PromptsCase, policy: Prompts) -> str | None:
+    if case.repeats < 1:
+        return "k below 1"
     if case.repeats < policy.min_repeats:
         return f"k below {policy.min_repeats}"
+    if policy.span == "batches":
+        return None
     if case.ranks * case.batch_size % case.repeats:
         return "a k that does not divide W·B"
     if policy.placement == "one-rank" and case.batch_size % case.repeats:
@@ -21,4 +42,4 @@ def bad_repeats(case: PromptsCase, policy: Prompts) -> str | None:
 def forbidden(case: PromptsCase, policy: Prompts) -> str | None:
     if objection := bad_repeats(case, policy):
         return objection
-    return "fewer prompts than one batch needs" if case.prompts < distinct_prompts(case) else None
+    return "fewer prompts than one batch needs" if case.prompts < distinct_prompts(case, policy) else None

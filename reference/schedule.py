@@ -16,3 +16,8 @@ def step_pairs(pairs_per_step: int, step: int) -> range:
 def sizes(pairs_per_step: int, size: int) -> list[int]:
     full, tail = divmod(pairs_per_step, size)
     return [size] * full + ([tail] if tail else [])
+
+
+def fits(pairs: int, steps: int, micro_batch_size: int, policy: Schedule) -> bool:
+    """Whether a shard of so many pairs makes a schedule."""
+    return not (pairs % steps or forbidden(pairs // steps, micro_batch_size, policy))

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Sde
 
+Latent = TypeVar("Latent", "torch.Tensor", float)
+
 
 def transition(
-    x: torch.Tensor, v: torch.Tensor, sigmas: Sequence[float], step: int, noise_level: float, policy: Sde
-) -> tuple[torch.Tensor, float]:
+    x: Latent, v: Latent, sigmas: Sequence[float], step: int, noise_level: float, policy: Sde
+) -> tuple[Latent, float]:
     """The mean and the standard deviation of the next latent."""
     sigma, following = sigmas[step], sigmas[step + 1]
     h = sigma - following

@@ -1,21 +1,36 @@
 """Which pairs each data-parallel rank gets."""
 
+import math
+
 from trainconform.contract.policies import Split
 
 
 def forbidden(pairs: int, ranks: int, policy: Split) -> str | None:
     if ranks <= 0:
         return f"{ranks} ranks"
-    if pairs < ranks:
+    if pairs < (1 if policy.remainder == "pad" else ranks):
         return "fewer pairs than ranks"
     if pairs % ranks and policy.remainder == "refuse":
         return "pairs that do not divide among the ranks"
     return None
 
 
-def shards(pairs: int, ranks: int, policy: Split) -> list[list[int]]:
-    each = pairs // ranks
-    result: list[list[int]] = [[] for _ in range(ranks)]
-    for pair in range(each * ranks):
-        result[pair // each if policy.layout == "contiguous" else pair % ranks].append(pair)
-    return result
+def shares(pairs: int, ranks: int, policy: Split) -> set[int]:
+    """How many pairs a rank may get, where the shards are as even as can be."""
+    fewer, more = pairs // ranks, math.ceil(pairs / ranks)
+    return {"pad": {more}, "uneven": {fewer, more}}.get(policy.remainder, {fewer})
+
+
+def kept(pairs: int, ranks: int, policy: Split) -> int:
+    return pairs if policy.remainder in ("pad", "uneven") else pairs - pairs % ranks
+
+
+def shards(pairs: int, sizes: list[int], policy: Split) -> list[list[int | None]]:
+    """Of these sizes. None is a place for padding."""
+    places = [
+        range(rank, size * len(sizes), len(sizes))
+        if policy.layout == "strided"
+        else range(sum(sizes[:rank]), sum(sizes[: rank + 1]))
+        for rank, size in enumerate(sizes)
+    ]
+    return [[place if place < pairs else None for place in own] for own in places]

@@ -1,29 +1,24 @@
-"""The on-policy gradient of a language model, one sequence at a time."""
+"""The loss of a language model, one sequence at a time, and what each sequence's sum is divided by."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from trainconform.contract.data import Completion
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Tokens
+from trainconform.contract.recipe import Objective
+from trainconform.reference import objectives
+from trainconform.reference.families import causal
+from trainconform.reference.model import Model
+from trainconform.reference.objectives.scored import Scored
 
 
-class Score(NamedTuple):
-    log_probs: list[float]
-    gradient: torch.Tensor
-    """Of the sum of the unmasked log-probabilities, as one fp64 vector on the CPU."""
-
-
-def score(model: torch.nn.Module, prompt: list[int], tokens: list[int], mask: list[bool]) -> Score:
-    """Alone and unpadded, in the model's dtype."""
-    parameters = list(model.parameters())
-    logits = model(torch.tensor([prompt + tokens], device=parameters[0].device)).logits[0]
-    before = [logits[len(prompt) + at - 1] for at in range(len(tokens))]
-    log_probs = [row[token] - row.logsumexp(0) for row, token in zip(before, tokens, strict=True)]
-    total = torch.stack([log_prob * kept for log_prob, kept in zip(log_probs, mask, strict=True)]).sum()
-    parts = torch.autograd.grad(total, parameters)
-    return Score([value.item() for value in log_probs], torch.cat([part.flatten() for part in parts]).cpu().double())
+def summed_loss(model: Model, completion: Completion, objective: Objective) -> torch.Tensor:
+    """Over the tokens that are not masked."""
+    log_probs = causal.log_probs(model, completion.prompt, completion.tokens)
+    scored = Scored(log_probs, log_probs.new_tensor(completion.log_probs), completion.advantage)
+    return objectives.loss(scored, objective)[completion.mask].sum()
 
 
 def depends_on_split(policy: Tokens) -> bool:
@@ -37,7 +32,7 @@ def divisor(
 
     `micro_batches` are those of its step on all ranks. `counts` has the unmasked tokens of every sequence.
     """
-    step = [member for batch in micro_batches for member in batch]
+    step = {member for batch in micro_batches for member in batch}
     if policy.aggregation == "token-sum":
         return 1
     if policy.aggregation == "token-mean":

@@ -21,7 +21,7 @@ class Change(NamedTuple):
 
 def _health(check: Check | None) -> int | None:
     """What the trainer did, whatever --strict and the list of known failures made of it."""
-    if check is None or check.outcome in ("not-selected", "not-claimed", "not-applicable", "error"):
+    if check is None or check.outcome in ("not-selected", "not-claimed", "not-applicable", "not-covered", "error"):
         return None
     if check.outcome == "failed" and check.known_reason and not check.failure:
         return _HOLDS if check.cases else None
@@ -64,10 +64,18 @@ def _declarations(old: Report, new: Report) -> Iterator[Change]:
                     yield Change("declares", f"{contract}.{name} = {value} (was {policy[name]}) in mode {mode}")
 
 
+def _launches(old: Report, new: Report) -> Iterator[Change]:
+    """A launch's broken laws are told with the laws."""
+    judged = {(own.name, own.device) for own in old.launches if own.outcome in ("passed", "failed")}
+    for own in new.launches:
+        if own.outcome == "not-covered" and (own.name, own.device) in judged:
+            yield Change("stopped claiming", f"the launch {own.name}: {own.reason}")
+
+
 def changes(old: Report, new: Report) -> list[Change]:
     """Regressions first."""
     before, after = ({(check.id, check.device): check for check in report.checks} for report in (old, new))
-    found = list(_declarations(old, new))
+    found = [*_declarations(old, new), *_launches(old, new)]
     for key, either in (before | after).items():
         was, now = before.get(key), after.get(key)
         if kind := _kind(was, now):
@@ -75,3 +83,17 @@ def changes(old: Report, new: Report) -> list[Change]:
             detail = f": {now.message}" if now and now.message and kind != "mended" else ""
             found.append(Change(kind, f"{wording.name(either)} ({outcomes}){detail}"))
     return sorted(found, key=lambda change: get_args(Kind).index(change.kind))
+
+
+def failures_left_open(old: Report, new: Report) -> list[str]:
+    """What `old` failed, unless `new` fails it too, or judges it after a change to the same trainer."""
+    is_same_trainer = (old.trainer.name, old.trainer.source) == (new.trainer.name, new.trainer.source)
+    has_changed = (old.trainer.code_hash, old.adapter.hash) != (new.trainer.code_hash, new.adapter.hash) or any(
+        new.policies.get(contract, own) != own for contract, own in old.policies.items()
+    )
+    answers = {"failed", "known-failure", *(("passed", "warned", "not-applicable") if has_changed else ())}
+    answered = {wording.name(check) for check in new.checks if check.outcome in answers}
+    answered |= {own.name for own in new.launches if own.outcome in ("passed", "failed")}
+    failed = [wording.name(own) for own in old.checks if own.outcome == "failed" and own.failure]
+    failed += [own.name for own in old.launches if own.outcome == "failed" and old.verdict == "non-conformant"]
+    return [name for name in failed if not (is_same_trainer and name in answered)]

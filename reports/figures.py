@@ -65,4 +65,19 @@ class Collectives(Record):
     timelines: list[Timeline]
 
 
-Figure = Annotated[Layout | Masks | Weights | Accuracy | Collectives, Field(discriminator="kind")]
+class PathRow(Record):
+    label: Plain
+    cells: list[Plain]
+    broken: list[int] = Field(default_factory=list)
+    """The stages at which a law broke."""
+
+
+class LaunchPath(Record):
+    """Each rollout of a launch, through the stages of the job."""
+
+    kind: Literal["path"] = "path"
+    stages: list[Plain]
+    rows: list[PathRow]
+
+
+Figure = Annotated[Layout | Masks | Weights | Accuracy | Collectives | LaunchPath, Field(discriminator="kind")]

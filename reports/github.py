@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from trainconform.reports import wording
+from trainconform.reports import scope, wording
+from trainconform.reports.folding import findings
 from trainconform.reports.model import Place, Report
+from trainconform.reports.since import Since, spans
 
 
 def _markdown(text: str) -> str:
@@ -17,12 +19,14 @@ def _code_block(text: str) -> str:
 
 
 def render_markdown(report: Report) -> str:
-    parts = [f"## {_markdown(wording.headline(report))}"]
-    parts += [
-        _code_block(f"ERROR {wording.affected(checks)}: {message}")
-        for message, checks in wording.errors(report).items()
-    ]
-    parts += [_code_block(wording.failure_text(check)) for check in wording.findings(report)]
+    gaps = (f"- {kind}: {_markdown(names)}" for kind, names in scope.gaps(report).items())
+    parts = [f"## {_markdown(wording.headline(report))}", "Not covered:", "\n".join(gaps)]
+    parts += [_code_block("\n".join(trouble.lines)) for trouble in wording.troubles(report)]
+    parts += [_code_block(wording.failure_text(*finding)) for finding in findings(report)]
+    if report.since:
+        rows = (f"- {label}: {_markdown(text)}" for label, text in wording.since_rows(report.since))
+        parts += [_markdown(wording.since(report.since)), "\n".join(rows)]
+    parts += [f"- Launch {_markdown(wording.launch(result))}" for result in report.launches]
     parts += [f"- {'Warning: ' * warning}scenario {_markdown(text)}" for text, warning in wording.scenarios(report)]
     return "\n\n".join(parts)
 
@@ -31,23 +35,38 @@ def _escaped(text: str, special: str = "%\r\n") -> str:
     return "".join(f"%{ord(character):02X}" if character in special else character for character in text)
 
 
-def _command(level: str, title: str, message: str, where: Place | None = None) -> str:
-    fields = ({"file": where.file, "line": str(where.line)} if where else {}) | {"title": title}
+def _command(level: str, title: str, message: str, where: Place | None = None, last: int | None = None) -> str:
+    fields = {"file": where.file, "line": str(where.line)} if where else {}
+    fields |= ({"endLine": str(last)} if last else {}) | {"title": title}
     special = "%\r\n:,"
     listed = ",".join(f"{name}={_escaped(value, special)}" for name, value in fields.items())
     return f"::{level} {listed}::{_escaped(message)}"
 
 
+def _of_changes(changes: Since, *, strict: bool) -> Iterator[str]:
+    for own in changes.files:
+        level = "notice" if not own.in_package else "error" if strict else "warning"
+        for first, last in spans(own.numbers(ran=False)):
+            message = f"This changed since {changes.ref}, and never ran under a law."
+            yield _command(level, "never ran", message, Place(file=own.file, line=first), last)
+
+
 def annotations(report: Report) -> Iterator[str]:
-    for check in wording.findings(report):
+    for check, followers in findings(report):
         level, where = (
             "error" if check.outcome == "failed" else "warning",
             check.failure.where if check.failure else None,
         )
-        yield _command(level, wording.name(check), wording.failure_text(check), where)
-    for message, checks in wording.errors(report).items():
-        yield _command("error", wording.affected(checks), message)
+        yield _command(level, wording.name(check), wording.failure_text(check, followers), where)
+    for outcome, checks, message, remedy in wording.troubles(report):
+        level = "error" if outcome == "error" else "warning"
+        yield _command(level, wording.affected(checks), "\n".join([message, *remedy]))
+    if report.since:
+        yield from _of_changes(report.since, strict=report.strict)
     for text, warning in wording.scenarios(report):
         if warning:
             yield _command("error" if report.strict else "warning", "scenario", text)
+    for result in report.launches:
+        if result.outcome == "not-covered" or result.unjudged:
+            yield _command("warning", "launch", wording.launch(result))
     yield _command("notice", "trainconform", wording.headline(report))

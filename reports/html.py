@@ -5,8 +5,9 @@ from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from trainconform.reports import wording
+from trainconform.reports import scope, wording
 from trainconform.reports.figures import Accuracy
+from trainconform.reports.folding import findings
 from trainconform.reports.model import Check, Report
 
 # Every outcome has a sign and a word, so that nothing is told by colour alone.
@@ -18,12 +19,16 @@ _SIGNS = {
     "warned": "!",
     "known-failure": "≈",
     "partial": "◐",
+    "not-covered": "◐",
     "error": "?",
+    "held": "✓",
+    "broken": "✗",
+    "not covered": "○",
 }
 _MEANINGS = {
     "conformant": "Every must law of every claimed contract held.",
     "partial": "All that was selected held, but something was left out or is a known failure. This is no certificate.",
-    "non-conformant": "At least one law is broken.",
+    "non-conformant": "At least one law is broken, or --strict counts a warning as a failure.",
     "error": "No violation was found, but a selected check gave no answer. This is no certificate.",
 }
 
@@ -55,6 +60,10 @@ def render_html(report: Report) -> str:
     unclaimed = [name for name, checks in contracts.items() if all(c.outcome == "not-claimed" for c in checks)]
     return environment.get_template("report.html").render(
         report=report,
+        findings=findings(report),
+        troubles=wording.troubles(report),
+        path=scope.data_path(report),
+        gaps=scope.gaps(report),
         meaning=_MEANINGS[report.verdict],
         contracts={name: checks for name, checks in contracts.items() if name not in unclaimed},
         unclaimed=unclaimed,

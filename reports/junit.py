@@ -30,6 +30,11 @@ def render_junit(report: Report) -> str:
             text,
         )
 
+    if report.since:
+        fails = report.strict and report.since.untried and not report.stage
+        rows = "\n".join(f"{label}: {text}" for label, text in wording.since_rows(report.since))
+        add("changes", "changed lines", "failure" if fails else "system-out", wording.since(report.since), rows)
+
     totals = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     for element in (root, suite):
         element.attrib |= {total: str(len(suite.findall(path))) for total, path in totals.items()}

@@ -5,11 +5,20 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FiniteFloat
 
 from trainconform.reports.base import Plain, Record
-from trainconform.reports.figures import Figure
+from trainconform.reports.figures import Figure, LaunchPath
+from trainconform.reports.since import Since
 
 Verdict = Literal["conformant", "partial", "non-conformant", "error"]
 Outcome = Literal[
-    "passed", "failed", "warned", "known-failure", "not-applicable", "not-claimed", "not-selected", "error"
+    "passed",
+    "failed",
+    "warned",
+    "known-failure",
+    "not-applicable",
+    "not-covered",
+    "not-claimed",
+    "not-selected",
+    "error",
 ]
 Device = Literal["cpu", "cuda"]
 Effort = Literal["quick", "standard", "thorough"]
@@ -40,8 +49,12 @@ class Witness(Record):
     blame: Plain = ""
     declared: Plain = ""
     """The contract's policies under which it was judged."""
+    would_hold: Plain = ""
+    """Another declaration, under which every case that was tried again holds."""
     where: Place | None = None
     only_warns: bool = False
+    narrower: Plain = ""
+    """A law about a special case, which this smallest case is one of and breaks too."""
     figures: list[Figure] = Field(default_factory=list)
 
 
@@ -58,6 +71,8 @@ class Check(Record):
     statement: Plain = ""
     cost: Plain = ""
     cause: Plain = ""
+    presupposes: list[Plain] = Field(default_factory=list)
+    """Laws whose breach would break this one too."""
     failure: Witness | None = None
     broken_modes: list[Plain] = Field(default_factory=list)
     also: list[Plain] = Field(default_factory=list)
@@ -65,6 +80,8 @@ class Check(Record):
     remark: Witness | None = None
     """The most telling case that held."""
     known_reason: Plain | None = None
+    pins: dict[Plain, list[Plain]] = Field(default_factory=dict)
+    """By mode, one for each way in which the law broke, where all were looked for."""
     replay: Plain | None = None
 
     @property
@@ -82,6 +99,8 @@ class Coverage(Record):
     """Every case within it was tried, if `complete`."""
     complete: bool = False
     """False where the probe stopped early because all of its laws had failed."""
+    crossed: Plain = ""
+    """Features of which every pair that the policies allow was tried."""
     worked: int = 0
     exhaustive: int = 0
     searched: int = 0
@@ -97,11 +116,50 @@ class ScenarioResult(Record):
     name: Plain
     contract: Plain
     mode: Plain = "default"
-    would: Literal["run", "be refused", "crash", "not fit"]
+    would: Literal["run", "be refused", "crash", "not fit", "take too long"]
     dropped: FiniteFloat = 0.0
     """The share of the samples that would be dropped."""
     message: Plain = ""
     warning: bool = False
+
+
+class LaunchResult(Record):
+    name: Plain
+    """FILE [ARG ...]"""
+    mode: Plain
+    """What stands for it in a known failure."""
+    device: Device = "cpu"
+    outcome: Literal["passed", "failed", "error", "not-covered"]
+    reason: Plain = ""
+    overridden: dict[Plain, Plain] = Field(default_factory=dict)
+    """Every option that the suite changed, with the launch's value and the suite's."""
+    unjudged: dict[Plain, Plain] = Field(default_factory=dict)
+    """Every option that may bear on the gradient and was not judged, with the reason."""
+    held: list[Plain] = Field(default_factory=list)
+    """The laws that judged it, and held."""
+    same_as: Plain | None = None
+    """The launch whose run it shares, since they differ only in what was overridden."""
+    part: Plain | None = None
+    """What ran of the job, if not all of it."""
+    path: LaunchPath | None = None
+
+
+class MovedSeam(Record):
+    """A part of the trainer that is no longer where the adapter calls it."""
+
+    contract: Plain
+    method: Plain
+    message: Plain
+    """That of the checks which it stopped."""
+    remedy: list[Plain] = Field(default_factory=list)
+
+
+class Displaced(Record):
+    """A failing report that stood in the same folder, and that this one does not answer."""
+
+    folder: Plain
+    """Where it now is."""
+    failures: list[Plain]
 
 
 class Trainer(Record):
@@ -132,9 +190,17 @@ class Report(Record):
     """Of the other reports that were merged into this one."""
     effort: Effort = "standard"
     strict: bool = False
+    stage: Plain | None = None
+    """Where the run was one stage. Whether a changed line never ran is then left to the merge."""
     settings_file: Plain | None = None
     checks: Annotated[list[Check], Field(min_length=1)]
+    launches: list[LaunchResult] = Field(default_factory=list)
     scenarios: list[ScenarioResult] = Field(default_factory=list)
+    moved: list[MovedSeam] = Field(default_factory=list)
+    forced_off: list[Plain] = Field(default_factory=list)
+    """The trainer's options that the adapter switches off outside launches."""
+    since: Since | None = None
+    displaced: Displaced | None = None
     policies: dict[Plain, list[dict[Plain, Scalar]]] = Field(default_factory=dict)
     coverage: list[Coverage] = Field(default_factory=list)
     libraries: dict[Plain, Plain] = Field(default_factory=dict)

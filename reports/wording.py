@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from trainconform.reports.figures import Layout
-from trainconform.reports.model import Check, Outcome, Report
+from trainconform.reports.model import Check, Displaced, LaunchResult, Outcome, Report
+from trainconform.reports.since import Since, spans
 
 # In the order in which a reader needs them.
 OUTCOME_WORDS: dict[Outcome, str] = {
@@ -14,8 +16,10 @@ OUTCOME_WORDS: dict[Outcome, str] = {
     "warned": "warned",
     "passed": "passed",
     "not-applicable": "not applicable",
+    "not-covered": "not covered",
     "not-selected": "not selected",
 }
+_MOST_FILES_NAMED = 8
 FAULT_MARKS = {"repeated": "×", "split": "÷", "invalid": "?", "over-cap": "!"}
 
 
@@ -37,27 +41,65 @@ def devices(report: Report) -> str:
     return " and ".join(sorted(ran))
 
 
+def _lines(count: int) -> str:
+    return f"{count:,} changed line{'s' * (count != 1)}"
+
+
+def since(changes: Since) -> str:
+    ran, never = changes.count(ran=True), changes.count(ran=False)
+    return f"Since {changes.ref}: {_lines(ran)} ran under a law, and {never:,} never ran"
+
+
+def changed_lines(changes: Since, *, ran: bool) -> Iterator[str]:
+    for own in changes.files:
+        if numbers := own.numbers(ran=ran):
+            outside = "" if own.in_package else " (outside the package)"
+            yield f"{own.file}:{', '.join(map(str, spans(numbers)))}{outside}"
+
+
+def since_rows(changes: Since) -> Iterator[tuple[str, str]]:
+    yield from (("ran", place) for place in changed_lines(changes, ran=True))
+    yield from (("never ran", place) for place in changed_lines(changes, ran=False))
+    if changes.untraced:
+        more = len(changes.untraced) - _MOST_FILES_NAMED
+        yield "not traced", ", ".join(changes.untraced[:_MOST_FILES_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def displaced(earlier: Displaced) -> str:
+    return f"An earlier run into this folder failed {', '.join(earlier.failures)}. Its report is in {earlier.folder}"
+
+
 def headline(report: Report) -> str:
-    return f"{report.verdict}: {subject(report)} on {devices(report)}; {counts(report.checks)}"
+    untried = f"; {_lines(report.since.untried)} never ran" if report.since and report.since.untried else ""
+    return f"{report.verdict}: {subject(report)} on {devices(report)}; {counts(report.checks)}{untried}"
 
 
 def name(check: Check) -> str:
     return check.id + (" on cuda" if check.device == "cuda" else "")
 
 
-def findings(report: Report) -> list[Check]:
-    """Failures, known failures and warnings, the gravest first."""
-    order = ["failed", "known-failure", "warned"]
-    return sorted((c for c in report.checks if c.outcome in order), key=lambda check: order.index(check.outcome))
+class Trouble(NamedTuple):
+    """Why some checks were not judged."""
+
+    outcome: Outcome
+    checks: list[Check]
+    message: str
+    remedy: list[str]
+
+    @property
+    def lines(self) -> list[str]:
+        head = f"{self.outcome.upper()} {affected(self.checks)}: {self.message}"
+        return [head, *(f"  {line}" for line in self.remedy)]
 
 
-def errors(report: Report) -> dict[str, list[Check]]:
-    """By message: one broken import is one problem, however many checks it stops."""
-    grouped: dict[str, list[Check]] = {}
+def troubles(report: Report) -> list[Trouble]:
+    """By message: one broken import is one problem, however many checks it stops. Launches tell their own."""
+    remedies = {seam.message: seam.remedy for seam in report.moved}
+    grouped: dict[tuple[Outcome, str], list[Check]] = {}
     for check in report.checks:
-        if check.outcome == "error":
-            grouped.setdefault(check.message, []).append(check)
-    return grouped
+        if check.outcome == "error" or (check.outcome == "not-covered" and check.contract != "launch"):
+            grouped.setdefault((check.outcome, check.message), []).append(check)
+    return [Trouble(outcome, checks, text, remedies.get(text, [])) for (outcome, text), checks in grouped.items()]
 
 
 def affected(checks: list[Check]) -> str:
@@ -79,6 +121,7 @@ def details(check: Check) -> Iterator[tuple[str, str]]:
             ("blame", witness.blame),
             ("where", f"{witness.where} {witness.where.function}".strip() if witness.where else ""),
             ("declared", witness.declared),
+            ("would hold with", witness.would_hold),
             ("usual cause", check.cause.removeprefix("Usually ")),
         ]
     rows += [("in modes", ", ".join(check.broken_modes))] if len(check.broken_modes) > 1 else []
@@ -104,8 +147,8 @@ def layout_legend(layout: Layout) -> str:
     return ", ".join(marks + ["only the first part is shown"] * layout.cut)
 
 
-def failure_lines(check: Check) -> list[str]:
-    rows = list(details(check))
+def failure_lines(check: Check, followers: Iterable[Check] = ()) -> list[str]:
+    rows = [*details(check), *(("so also", f"{name(other)}: {other.message}") for other in followers)]
     for figure in check.failure.figures if check.failure else ():
         if isinstance(figure, Layout):
             after_got = next((at + 1 for at, (label, _) in enumerate(rows) if label == "got"), len(rows))
@@ -113,8 +156,16 @@ def failure_lines(check: Check) -> list[str]:
     return [f"{check.outcome.upper()} {name(check)}: {check.message}", *(f"  {k:<15} {text}" for k, text in rows)]
 
 
-def failure_text(check: Check) -> str:
-    return "\n".join(failure_lines(check))
+def failure_text(check: Check, followers: Iterable[Check] = ()) -> str:
+    return "\n".join(failure_lines(check, followers))
+
+
+def launch(result: LaunchResult) -> str:
+    on_cuda = " on cuda" if result.device == "cuda" else ""
+    reason = (f" {result.part}" if result.part else "") + ("" if result.outcome == "passed" else f": {result.reason}")
+    unjudged = f"; unjudged: {', '.join(result.unjudged)}" if result.unjudged else ""
+    outcome = {"error": "gave no answer", "not-covered": "is not covered"}.get(result.outcome, result.outcome)
+    return f"{result.name}{on_cuda} {outcome}{reason}{unjudged}"
 
 
 def scenarios(report: Report) -> list[tuple[str, bool]]:

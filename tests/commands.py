@@ -68,3 +68,14 @@ def marked_processes(mark):
         if (process.info["environ"] or {}).get("TEST_MARK") == mark and process.info["status"] != "zombie":
             found.append(process)
     return found
+
+
+def git(folder, *steps):
+    for step in steps:
+        identity = "-c", "user.name=test", "-c", "user.email=test@example.org"
+        subprocess.run(["git", *identity, *step.split()], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def committed(folder):
+    return git(folder, "init -q -b main", "add .", "commit -qm fork")

@@ -1,5 +1,8 @@
+import gc
 import os
 
 # As in a supervised run: with one thread, real ranks can be forked from this process.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
+# Likewise, so that the collector does not walk all of torch again and again.
+gc.set_threshold(100_000)

@@ -4,12 +4,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import trainconform.reference.trainer
+from tests import honest
+from tests.honest.adapter import Honest
+from trainconform import policies
 from trainconform.adapters import Reference
 from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 
 ORIGINAL = trainconform.reference.trainer
+FILES = [file for file in Path(ORIGINAL.__file__).parent.iterdir() if file.suffix in (".py", ".sh")]
 PACKAGE = "forked_trainer"
 ADAPTER = f"""
 from trainconform.adapters import Reference
@@ -31,17 +35,52 @@ class Fork(Reference):
     packages = (PACKAGE,)
 
 
+class Sd3Fork(Fork):
+    policies = tuple(kind(family="sd3") for kind in (policies.Conditioning, policies.Guidance, policies.Gradient))
+
+
+class HonestFork(Honest):
+    packages = (PACKAGE,)
+
+
+def _write_copy(folder, original, files, edits):
+    (folder / PACKAGE).mkdir(parents=True)
+    sources = {file.stem: file.read_text(encoding="utf-8") for file in files}
+    for module, old, new in edits:
+        assert sources[module].count(old) == 1, f"{module} has {sources[module].count(old)} of {old!r}"
+        sources[module] = sources[module].replace(old, new)
+    for file in files:
+        source = sources[file.stem].replace(original.__name__, PACKAGE)
+        (folder / PACKAGE / file.name).write_text(source, encoding="utf-8")
+
+
 def write_fork(folder, *edits):
     """The trainer, and `adapter.py:Fork` beside it."""
-    (folder / PACKAGE).mkdir(parents=True)
-    sources = {file.stem: file.read_text(encoding="utf-8") for file in Path(ORIGINAL.__file__).parent.glob("*.py")}
-    for module, old, new in edits:
-        assert sources[module].count(old) == 1, f"{module}.py has {sources[module].count(old)} of {old!r}"
-        sources[module] = sources[module].replace(old, new)
-    for module, source in sources.items():
-        (folder / PACKAGE / f"{module}.py").write_text(source.replace(ORIGINAL.__name__, PACKAGE), encoding="utf-8")
+    _write_copy(folder, ORIGINAL, FILES, edits)
     (folder / "adapter.py").write_text(ADAPTER)
     return folder
+
+
+def edit_fork(folder, *edits):
+    for module, old, new in edits:
+        file = folder / PACKAGE / f"{module}.py"
+        source = file.read_text(encoding="utf-8")
+        assert source.count(old) == 1, f"{module} has {source.count(old)} of {old!r}"
+        file.write_text(source.replace(old, new), encoding="utf-8")
+    return folder
+
+
+def claiming(folder, *contracts):
+    """Lets `adapter.py:Fork` claim these alone."""
+    (folder / "adapter.py").write_text(f"{ADAPTER}    contracts = {list(contracts)}\n")
+    return folder
+
+
+def honest_fork(folder, declared, *edits):
+    """The adapter of an edited copy of the other correct trainer, which follows the `declared` policies."""
+    files = [Path(honest.__file__).with_name(f"{name}.py") for name in ("__init__", "data", "model")]
+    _write_copy(folder, honest, files, edits)
+    return HonestFork(declared, source=folder)
 
 
 def examine(adapter, *wanted, effort="quick", **options):

@@ -1,5 +1,6 @@
 """`trainconform init` and `trainconform ci`."""
 
+import json
 import os
 import re
 import shlex
@@ -7,14 +8,20 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from argparse import Namespace
 
 import pytest
 import yaml
+from packaging.version import Version
 
-from tests.commands import assert_usage_error, checkout, trainconform
+from tests.commands import assert_usage_error, checkout, committed, trainconform
 from tests.forks import write_fork
+from trainconform.cli import init, requirements
+from trainconform.runner.journal import Order
 from trainconform.runner.settings import settings_in
+from trainconform.runner.target import Target
 
+INSTALL = "--install", "trainconform @ git+https://example.org/trainconform.git"
 STAGES = '[stages."deep.gradient"]\nselect = ["gradient"]\neffort = "thorough"\n'
 
 
@@ -22,6 +29,14 @@ STAGES = '[stages."deep.gradient"]\nselect = ["gradient"]\neffort = "thorough"\n
 def fork(tmp_path):
     (write_fork(tmp_path / "it's; $(here)") / "trainconform.toml").write_text(f'adapter = "adapter.py:Fork"\n{STAGES}')
     return tmp_path / "it's; $(here)"
+
+
+def since_in(script, fork, **variables):
+    """What a job's own command reports of changed lines."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    environment = os.environ | variables | {"PATH": path}
+    subprocess.run(["sh", "-c", f"{script} --effort=quick --select=packing"], cwd=fork, env=environment, check=True)
+    return json.loads((fork / "conformance-parts/stage_a_cpu/report.json").read_text(encoding="utf-8"))["since"]
 
 
 def test_init_in_a_known_fork_writes_only_settings(tmp_path):
@@ -36,6 +51,15 @@ def test_init_in_a_known_fork_writes_only_settings(tmp_path):
     file.write_text("\n".join(examples))
     settings = settings_in(tmp_path).load()
     assert settings.policies and settings.known_failures and settings.scenarios and settings.stages
+
+
+def test_init_writes_the_sizes_of_launches_as_settings_that_load(tmp_path, monkeypatch):
+    found = init.survey_in_child(Order(target=Target(adapter="reference", source=None, base=tmp_path), laws=[]))
+    monkeypatch.setattr(init, "survey_in_child", lambda order: found)
+    (tmp_path / "train_diffusion.py").write_text("")
+    init.main(Namespace(source=str(tmp_path), pin=False, force=False))
+    settings = settings_in(tmp_path).load()
+    assert len(settings.launches) == 1 and list(settings.scenarios) == [found[0].scenario]
 
 
 def test_init_elsewhere_writes_an_adapter_that_tells_what_is_next(tmp_path):
@@ -61,15 +85,21 @@ def test_the_github_workflow(fork):
     jobs = yaml.safe_load((fork / ".github/workflows/conformance.yml").read_text())["jobs"]
     assert list(jobs) == ["stage_a_cpu", "stage_b_cpu", "stage_c_cuda", "stage_deep_gradient", "certificate"]
     assert [name for name, job in jobs.items() if job.get("if") == "${{ inputs.cuda }}"] == ["stage_c_cuda"]
-    install, run = (shlex.split(step["run"]) for step in jobs["stage_a_cpu"]["steps"] if "run" in step)
+    cpu_torch, install, run = (shlex.split(step["run"]) for step in jobs["stage_a_cpu"]["steps"] if "run" in step)
     assert install[-1] == requirement and run[:2] == ["trainconform", "run"]
+    assert cpu_torch[-2:] == ["$TORCH_CPU_WHEELS", install[4]] and install[4].startswith("torch")
+    assert "TORCH_CPU_WHEELS" not in str(jobs["stage_c_cuda"])
+    checking_out, python, _, _, running, _ = jobs["stage_a_cpu"]["steps"]
+    assert (fork / python["with"]["cache-dependency-path"]).is_file()
+    assert checking_out["with"] == {"fetch-depth": 0} and "pull_request.base.sha" in running["env"]["BASE"]
+    assert since_in(running["run"], committed(fork), BASE="main")["ref"] == "main"
     assert_usage_error(trainconform("ci", "github", "--force", "--install", "${{ secrets.X }}", cwd=fork), "plain text")
 
 
 def test_the_github_workflow_passes_actionlint(fork):
     if not shutil.which("actionlint"):
         pytest.skip("needs actionlint")
-    trainconform("ci", "github", cwd=fork)
+    trainconform("ci", "github", *INSTALL, cwd=fork)
     done = subprocess.run(["actionlint", ".github/workflows/conformance.yml"], cwd=fork, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
 
@@ -77,15 +107,41 @@ def test_the_github_workflow_passes_actionlint(fork):
 def test_the_gitlab_jobs_leave_out_stages_with_nothing_claimed(fork):
     (fork / "adapter.py").write_text((fork / "adapter.py").read_text() + '    contracts = ["packing"]\n')
     (fork / ".gitlab-ci.yml").write_text("mine")
-    assert "include" in trainconform("ci", "gitlab", cwd=fork).out
+    assert "include" in trainconform("ci", "gitlab", *INSTALL, cwd=fork).out
     jobs = yaml.safe_load((fork / ".gitlab/conformance.yml").read_text())
-    assert list(jobs) == [".trainconform", "conformance-stage_a_cpu", "conformance-certificate"]
+    assert list(jobs) == [".trainconform", ".trainconform-cpu", "conformance-stage_a_cpu", "conformance-certificate"]
     stage, certificate = jobs["conformance-stage_a_cpu"], jobs["conformance-certificate"]
     assert certificate["needs"] == ["conformance-stage_a_cpu"]
+    joining = {"stage": ".post", "needs": [], "rules": [{"if": "$CI_PIPELINE_SOURCE"}]}
+    assert {key: jobs[".trainconform"][key] for key in joining} == joining
 
-    assert trainconform(*shlex.split(stage["script"][0])[1:], "--effort=quick", cwd=fork).status == 0
+    assert jobs[".trainconform"]["variables"] == {"GIT_DEPTH": 0}
+    subprocess.run(["sh", "-c", jobs[stage["extends"]]["before_script"][0]], cwd=committed(fork), check=True)
+    (fork / jobs[stage["extends"]]["cache"]["paths"][0] / "wheel").touch()
+    assert not subprocess.check_output(["git", "status", "--porcelain"], cwd=fork)
+    assert since_in(stage["script"][0], fork, CI_MERGE_REQUEST_DIFF_BASE_SHA="main")["ref"] == "main"
+    assert since_in(stage["script"][0], fork) is None
     assert (fork / stage["artifacts"]["reports"]["junit"]).exists()
-    assert trainconform(*shlex.split(certificate["script"][0])[1:], cwd=fork).report["verdict"] == "conformant"
+    absent = fork.parent / "absent"
+    absent.mkdir()
+    for library in ("torch", "diffusers"):
+        (absent / f"{library}.py").write_text("raise ImportError")
+    path = os.pathsep.join([str(absent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    merged = trainconform(*shlex.split(certificate["script"][0])[1:], cwd=fork, env={"PYTHONPATH": path})
+    assert merged.report["verdict"] == "conformant"
+
+
+def test_a_fork_without_gitlab_jobs_gets_a_pipeline(fork):
+    trainconform("ci", "gitlab", *INSTALL, cwd=fork)
+    shared = yaml.safe_load((fork / ".gitlab-ci.yml").read_text())[".trainconform"]
+    assert shared["stage"] == "test" and "merge_request_event" in shared["rules"][0]["if"]
+
+
+@pytest.mark.parametrize("system", ["github", "gitlab"])
+def test_ci_never_installs_trainconform_by_its_name(system, fork):
+    before = sorted(fork.iterdir())
+    assert_usage_error(trainconform("ci", system, cwd=fork), "--install 'trainconform @ git+https://")
+    assert sorted(fork.iterdir()) == before
 
 
 def test_miles_files_use_suites_and_labels_that_the_fork_knows(fork):
@@ -119,3 +175,50 @@ def test_the_real_miles_runner_finds_the_files_and_turns_red_on_a_fault(tmp_path
     file.write_text(file.read_text().replace("all_latents[1:]", "all_latents[:-1]"))
     red = run_suite("--hw", "cpu", "--suite", "stage-a-cpu")
     assert red.returncode != 0 and "FAILED flatten.alignment" in red.stdout
+
+
+def test_an_adapter_built_on_a_shipped_one_gets_its_extra_in_ci(tmp_path):
+    (tmp_path / "miles").mkdir()
+    (tmp_path / "miles/__init__.py").write_text("")
+    (tmp_path / "own.py").write_text("from trainconform.adapters import MilesDiffusion\nclass Own(MilesDiffusion): ...")
+    (tmp_path / "trainconform.toml").write_text('adapter = "own.py:Own"\nsource = "."')
+    assert trainconform("ci", "github", *INSTALL, cwd=tmp_path).status == 0
+    assert "trainconform[miles-diffusion]" in (tmp_path / ".github/workflows/conformance.yml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        ("trainconform[test] @ git+https://example.org/t.git", "trainconform[test,trl]@git+https://example.org/t.git"),
+        ("git+ssh://git@example.org/t.git@v1", "trainconform[trl]@git+ssh://git@example.org/t.git@v1"),
+        ("./vendor/trainconform", "./vendor/trainconform[trl]"),
+        ("./vendor/trainconform[trl,test]", "./vendor/trainconform[test,trl]"),
+        ("trainconform-1-py3-none-any.whl", "trainconform-1-py3-none-any.whl[trl]"),
+    ],
+)
+def test_the_extra_joins_each_form_of_requirement(given, written):
+    assert requirements.with_extras(given, ["trl"]).replace(" ", "") == written
+
+
+@pytest.mark.parametrize(
+    ("here", "pin"),
+    [
+        ("2.13.0+cu130", "==2.13.0"),
+        ("2.9.0.post1", "==2.9.0.post1"),
+        ("2.9.0a0+50eac811a6.nv25.9", "<=2.9.0"),
+        ("2.17.0.dev20261201+cpu", "<=2.17.0"),
+    ],
+)
+def test_a_pin_is_one_that_an_index_can_have(here, pin):
+    assert requirements.pin("torch", Version(here)) == f"torch{pin}"
+
+
+def test_the_merging_job_asks_for_every_dependency_but_torch_and_diffusers(fork):
+    trainconform("ci", "gitlab", *INSTALL, cwd=fork)
+    alone, others = yaml.safe_load((fork / ".gitlab-ci.yml").read_text())["conformance-certificate"]["before_script"]
+    assert shlex.split(alone)[-2:] == ["--no-deps", INSTALL[1]]
+    (fork / "trainconform-9.dist-info").mkdir()
+    needs = "".join(f"Requires-Dist: {line}\n" for line in ["diffusers", "new>=1", "rich", "torch>=2.4"])
+    (fork / "trainconform-9.dist-info/METADATA").write_text(f"Name: trainconform\nVersion: 9\n{needs}")
+    listing = others.rpartition("|")[0].replace("python", shlex.quote(sys.executable), 1)
+    assert subprocess.check_output(["sh", "-c", listing], cwd=fork, text=True).split() == ["new>=1", "rich"]

@@ -3,10 +3,12 @@
 from typing import get_args
 
 import pytest
+import torch
 
 from tests.forks import examine, with_outcome
 from tests.honest import data
 from tests.honest.adapter import Honest
+from tests.honest.model import Habits
 from trainconform import policies
 from trainconform.adapters import Reference
 from trainconform.contract.policies import CONTRACTS
@@ -94,8 +96,11 @@ def test_packing_policies_combine(declared):
         ("advantages.eps", 1e-6, "advantages.oracle"),
     ],
 )
-def test_a_wrong_declaration_fails(policy, value, law):
-    assert examine(Reference(), law, overrides={policy: value})[law].outcome == "failed"
+def test_a_wrong_declaration_fails_and_is_told_the_right_one(policy, value, law):
+    check = examine(Reference(), law, overrides={policy: value})[law]
+    contract, *_, name = policy.split(".")
+    assert check.outcome == "failed"
+    assert check.failure.would_hold.endswith(f".{name}={CONTRACTS[contract].model_fields[name].default}")
 
 
 def test_ranks_that_pack_without_agreeing_fail():
@@ -106,3 +111,8 @@ def test_ranks_that_pack_without_agreeing_fail():
     check = examine(Alone([policies.Packing(planner="per-rank")]), "packing.equal-counts")["packing.equal-counts"]
     assert check.outcome == "failed"
     assert check.failure.case.startswith("4 samples")
+
+
+def test_sigmas_divided_out_in_fp32_hold_on_fine_schedules():
+    trainer = Honest([policies.Sigmas(source="timesteps")], Habits(sde_dtype=torch.float32))
+    assert examine(trainer, "sde.log-prob", effort="thorough", seed=41)["sde.log-prob"].outcome == "passed"

@@ -19,7 +19,7 @@ def gpu():
 def test_the_reference_holds(tmp_path):
     done = trainconform("run", "--device", "cuda", cwd=tmp_path)
     assert done.report["verdict"] == "conformant", done
-    assert done.checks["gradient.bf16"]["device"] == "cuda"
+    assert done.checks["gradient.bf16"]["device"] == done.report["launches"][0]["device"] == "cuda"
 
 
 def test_a_fault_is_caught(tmp_path):

@@ -32,6 +32,8 @@ def test_every_method_policy_and_setting_is_explained():
 
 def test_the_examples_in_the_docs_are_real(tmp_path):
     assert page("examples/toy_fork/toy_adapter.py").partition("\n\n")[2] in page("docs/adapters.md")
+    assert page("examples/toy_launch/adapter.py").partition("\n\n")[2] in page("docs/launches.md")
+    assert page("examples/toy_sampler/adapter.py").partition("\n\n")[2] in page("docs/own-sampler.md")
     (tmp_path / "trainconform.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", page("docs/settings.md"))[1])
     assert settings_in(tmp_path).load().scenarios
 

@@ -8,11 +8,13 @@ from pydantic import ValidationError
 
 from benchmarks.field import page
 from benchmarks.field.__main__ import main
-from benchmarks.field.certify import differences
+from benchmarks.field.certify import ADAPTERS, differences
 from benchmarks.field.record import Bug, Record, Trainer, load
+from trainconform import Adapter
 from trainconform.conformance import all_laws
 from trainconform.contract.policies import CONTRACTS
 from trainconform.fixtures.adapters import SHIPPED
+from trainconform.fixtures.hosting.scripts import import_file
 
 SAMPLER = """
 import random
@@ -63,8 +65,10 @@ def test_the_page_is_in_step_with_the_record():
 def test_rows_name_real_laws_and_adapters_once():
     rows = load().rows
     assert len({row.id for row in rows}) == len(rows)
-    assert {row.adapter for row in rows} <= set(SHIPPED)
-    named = {name for row in rows for own in row.runs() for name in (*own.select, *own.broken)}
+    for row in (row for row in rows if row.adapter not in SHIPPED):
+        file, _, name = row.adapter.partition(":")
+        assert issubclass(getattr(import_file(ADAPTERS / file), name), Adapter) and not row.modes
+    named = {name for row in rows for own in row.runs() for name in (*own.select, *own.broken, *own.warns)}
     assert named | {law for bug in load().bug for law in bug.laws} <= {*all_laws(), *CONTRACTS}
 
 
@@ -132,7 +136,16 @@ def test_a_whole_verdict_allows_no_unrecorded_warning():
     assert differences(whole, [check("passed"), check("warned", "advantages.finite")])
 
 
+def test_a_bug_that_only_warns_must_warn_before_its_fix_and_not_after():
+    faulty, mended = Bug(**BUG | {"laws": ["sigmas.fallback"], "warns": ["sigmas.fallback"]}).runs()
+    warned, failed, passed = ([check(outcome, "sigmas.fallback")] for outcome in ("warned", "failed", "passed"))
+    assert not differences(faulty, warned) and not differences(mended, passed)
+    assert differences(faulty, failed) and differences(faulty, passed) and differences(mended, warned)
+    with pytest.raises(ValidationError, match="among the row's laws"):
+        Bug(**BUG | {"warns": ["sigmas.fallback"]})
+
+
 def test_a_recorded_crash_is_a_warning_and_no_failure():
-    (whole,) = Trainer(id="toy", adapter="verl", version="verl==1", crashes=["advantages.ragged"]).runs()
+    (whole,) = Trainer(id="toy", adapter="verl", version="verl==1", warns=["advantages.ragged"]).runs()
     assert not differences(whole, [check("warned", "advantages.ragged")])
     assert differences(whole, [check("failed", "advantages.ragged")])

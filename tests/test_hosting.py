@@ -8,13 +8,18 @@ import torch
 
 from tests.commands import trainconform
 from trainconform import Adapter, CannotRun
+from trainconform.fixtures.families import tiny
+from trainconform.fixtures.families.base import clone
 from trainconform.fixtures.hosting.host import Host
-from trainconform.fixtures.models import qwen
 
 
 class Bare(Adapter):
     stand_ins = ("cluster",)
     assumes_cuda = True
+
+    @staticmethod
+    def slip():
+        clone()
 
 
 @pytest.fixture
@@ -54,12 +59,30 @@ def test_nothing_is_left_behind(tmp_path):
 
 
 def test_a_fresh_model_shares_nothing_that_a_trainer_changes():
-    shared, fresh = (make(0, torch.float32, "cpu") for make in (qwen.shared_model, qwen.fresh_model))
+    shared, fresh = (make(0, torch.float32, "cpu") for make in (tiny("qwen-image").shared, tiny("qwen-image").fresh))
     assert all(torch.equal(value, fresh.state_dict()[name]) for name, value in shared.state_dict().items())
     assert not set(fresh.modules()) & set(shared.modules())
     assert not {p.data_ptr() for p in fresh.parameters()} & {p.data_ptr() for p in shared.parameters()}
     fresh.register_forward_hook(print)
     assert not shared._forward_hooks
+
+
+def test_a_clone_keeps_frozen_parameters_frozen():
+    layer = torch.nn.Linear(1, 1)
+    layer.weight.requires_grad_(False)
+    assert [parameter.requires_grad for parameter in clone(layer).parameters()] == [False, True]
+
+
+def test_an_adapters_own_exception_is_told_from_an_answer_of_another_shape(hosted):
+    with pytest.raises(TypeError) as error:
+        Bare.slip()
+    with pytest.raises(CannotRun, match="the adapter could not call the trainer"):
+        hosted[0].classify(error.value)
+    with pytest.raises(TypeError) as error:
+        clone(object())
+    # Without this file's frame, since the adapter is defined here.
+    with pytest.raises(CannotRun, match="the answer has another shape"):
+        hosted[0].classify(error.value.with_traceback(error.tb.tb_next))
 
 
 def test_cuda_means_the_cpu(hosted):
@@ -111,6 +134,15 @@ def test_only_the_trainers_own_warnings_are_heard(hosted):
     ).call()
     import_module("logging").warning("not the trainer's")
     assert host.warnings == ["logged", "warned"]
+
+
+def test_a_loaded_definition_follows_relative_imports(hosted, tmp_path):
+    (tmp_path / "nested/data").mkdir(parents=True)
+    (tmp_path / "nested/sizes.py").write_text("SCALE = 3\n")
+    (tmp_path / "nested/data/draw.py").write_text(
+        "from ..absent import kernel\nfrom ..sizes import SCALE\ndef scaled(x): return x * SCALE\n"
+    )
+    assert hosted[0].adapter.load("nested/data/draw.py", "scaled")(2) == 6
 
 
 def test_one_definition_loads_out_of_a_script(hosted, tmp_path):

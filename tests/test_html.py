@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from tests.broken import all_faults
-from tests.commands import FORK, trainconform
-from tests.forks import write_fork
+from tests.commands import FORK, committed, trainconform
+from tests.forks import edit_fork, write_fork
 
 FAULTS = [
     "an extra micro-batch on the last rank",
@@ -27,8 +27,8 @@ def browser():
 
 
 def test_it_opens_offline_and_reads_everywhere(browser, tmp_path):
-    write_fork(tmp_path, *(edit for name in FAULTS for edit in all_faults()[name].edits))
-    done = trainconform("run", *FORK, "--effort=quick", "--select", LAWS, cwd=tmp_path)
+    edit_fork(committed(write_fork(tmp_path)), *(edit for name in FAULTS for edit in all_faults()[name].edits))
+    done = trainconform("run", *FORK, "--effort=quick", "--since=main", "--select", LAWS, cwd=tmp_path)
     url = shutil.copy(done.folder / "report.html", tmp_path / "alone.html").as_uri()
     page, requests, complaints = browser.new_page(), [], []
     page.on("request", lambda request: requests.append(request.url))
@@ -37,7 +37,10 @@ def test_it_opens_offline_and_reads_everywhere(browser, tmp_path):
     page.goto(url)
 
     assert page.inner_text("h1") == "✗ non-conformant"
-    assert page.locator("h2").all_inner_texts() == ["Findings", "Contracts", "What ran"]
+    assert page.locator("h2").all_inner_texts() == ["Findings", "Changes", "Contracts", "What ran"]
+    steps = {step.split()[0]: step for step in page.locator(".path li").all_inner_texts()}
+    assert len(steps) == 15 and "broken" in steps["gradient"] and "not covered" in steps["prompts"]
+    assert page.evaluate("document.querySelector('#gaps').getBoundingClientRect().bottom < innerHeight")
     pictures = " ".join(svg.get_attribute("aria-label") for svg in page.locator("section.failed svg").all())
     assert all(word in pictures for word in ("as packed", "mask", "weight", "tolerance", "collectives"))
     links = page.locator("a").all()

@@ -1,4 +1,4 @@
-"""The verl and TRL adapters on the installed packages, and on edited copies of them."""
+"""The verl and TRL adapters on the installed packages and edited copies of them."""
 
 import importlib.util
 import shutil
@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.forks import examine, with_outcome
+from trainconform import CannotRun, policies
 from trainconform.adapters import Trl, Verl
+from trainconform.fixtures.adapters.verl.modes import Mode
+from trainconform.fixtures.hosting.host import Host
 
 
 def installed(package):
@@ -22,6 +25,8 @@ def installed(package):
 
 def only(kind, *modes):
     class Narrowed(kind):
+        contracts = kind().contracts
+
         def policies_for(self, contract):
             return [policy for policy in super().policies_for(contract) if policy.mode in modes]
 
@@ -35,6 +40,20 @@ def edited(package, folder, file, old, new):
         pytest.skip(f"the installed {package} has no {old!r} to edit")
     (folder / package / file).write_text(source.replace(old, new), encoding="utf-8")
     return folder
+
+
+def modes_of(adapter, contract):
+    with Host(adapter).active():
+        return [policy.mode for policy in adapter.policies_for(contract)]
+
+
+def verl_whose_agg_loss(body, folder):
+    (folder / "verl/workers").mkdir(parents=True)
+    (folder / "verl/trainer/ppo").mkdir(parents=True)
+    (folder / "verl/__init__.py").touch()
+    (folder / "verl/workers/engine_workers.py").touch()
+    (folder / "verl/trainer/ppo/core_algos.py").write_text(f"def agg_loss(loss_mat, loss_mask, loss_agg_mode):{body}")
+    return Verl(folder)
 
 
 @pytest.fixture
@@ -72,7 +91,7 @@ def test_a_release_that_cannot_be_driven_is_an_error_that_names_it(kind, tmp_pat
 def test_the_whole_loop_runs_offline_and_writes_nothing(kind, mode, connections, tmp_path, monkeypatch):
     installed(kind.name)
     monkeypatch.chdir(tmp_path)
-    checks = examine(only(kind, mode)(), "tokens.micro-batch-size", "tokens.ranks")
+    checks = examine(only(kind, mode)(), "tokens.micro-batch-size", "tokens.ranks") | examine(kind(), "objective.kl")
     assert with_outcome(checks, "passed") == set(checks)
     assert not connections
     assert not list(tmp_path.iterdir())
@@ -89,6 +108,8 @@ def test_the_whole_loop_runs_offline_and_writes_nothing(kind, mode, connections,
             "prompts.varies",
             ("trainer/grpo_trainer.py", "shuffle=self.shuffle_dataset", "shuffle=False"),
         ),
+        (Verl, "padded", "split.layout", ("protocol.py", "[data] + padding_protos", "padding_protos + [data]")),
+        (Verl, "balanced", "split.conserves", ("trainer/ppo/ray_trainer.py", "[1::2][::-1]", "[:-1:2]")),
         (
             Verl,
             "engine",
@@ -109,8 +130,200 @@ def test_a_fault_in_the_trainers_own_calls_is_not_hidden(kind, mode, law, edit, 
     assert "crashed" not in check.message
 
 
+ALGORITHMS, LOSSES, GRPO = "trainer/ppo/core_algos.py", "workers/utils/losses.py", "trainer/grpo_trainer.py"
+WHOLE_STEP = "loss_agg_mode=config.loss_agg_mode, **config.global_batch_info"
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "law", "edit"),
+    [
+        (Trl, "dapo", "tokens.ranks", (GRPO, "advantages[process_slice]", "advantages[: len(prompts)]")),
+        (Trl, "default", "objective.on-policy", (GRPO, "advantages[process_slice]", "advantages[: len(prompts)]")),
+        (Trl, "default", "objective.second-batch", (GRPO, "== 0 or self._buffered", "== 0 and self._buffered")),
+        (Trl, "default", "objective.kl", (GRPO, "+ self.beta * per_token_kl", "- self.beta * per_token_kl")),
+        (
+            Verl,
+            "engine_token-mean",
+            "tokens.masked",
+            (ALGORITHMS, "verl_F.masked_sum(loss_mat, loss_mask) / batch_num", "loss_mat.sum() / batch_num"),
+        ),
+        (
+            Verl,
+            "engine_seq-mean-token-sum-norm",
+            "tokens.oracle",
+            (ALGORITHMS, "if loss_scale_factor is None:", "if True:"),
+        ),
+        (
+            Verl,
+            "v1",
+            "objective.clipping",
+            (ALGORITHMS, "1 - cliprange_low, 1 + cliprange_high", "1 - cliprange_high, 1 + cliprange_low"),
+        ),
+        (Verl, "v1", "objective.kl", (LOSSES, WHOLE_STEP, "loss_agg_mode=config.loss_agg_mode")),
+    ],
+)
+def test_the_adapter_repairs_nothing(kind, mode, law, edit, tmp_path):
+    (check,) = examine(only(kind, mode, "grpo", "group-std")(edited(kind.name, tmp_path, *edit)), law).values()
+    assert check.outcome == "failed" and "gradient" in check.message, check.message
+
+
+def test_verls_legacy_driver_holds_and_leaves_rejected_tokens_out():
+    class Legacy(Verl):
+        policies = (policies.Objective(mode="legacy", gspo="token"),)
+
+    installed("verl")
+    checks = examine(Legacy(), "objective.corrections", "objective.estimators")
+    assert with_outcome(checks, "passed") == set(checks)
+
+
 def test_a_loop_that_reads_an_unknown_input_is_an_error(tmp_path):
     edit = ("workers/utils/losses.py", 'data["old_log_probs"]', 'data["a_new_field"]')
     (check,) = examine(only(Verl, "engine_token-mean")(edited("verl", tmp_path, *edit)), "tokens.oracle").values()
     assert check.outcome == "error"
     assert "a_new_field" in check.message
+
+
+AGG_LOSS = """
+    if loss_agg_mode == 'token-mean':
+        return loss_mat.mean()
+    if loss_agg_mode == 'token-sum':
+        {}
+    raise ValueError('no such mode: ' + loss_agg_mode)  # not even "seq-mean-token-sum"
+"""
+
+
+@pytest.mark.parametrize(
+    "token_sum",
+    ["return loss_mat.sum()", "return 1 / 0", "raise ValueError('token-sum needs a batch size')"],
+    ids=["sound", "crashes", "refuses the input"],
+)
+def test_verl_loses_only_the_modes_that_it_refuses_as_unknown(token_sum, tmp_path):
+    modes = modes_of(verl_whose_agg_loss(AGG_LOSS.format(token_sum), tmp_path), "tokens")
+    assert modes == ["engine_token-mean", "engine_token-sum", "engine_token-mean_dynamic", "engine_token-mean_padded"]
+
+
+def test_an_agg_loss_that_always_raises_loses_no_mode(tmp_path):
+    assert len(modes_of(verl_whose_agg_loss(" raise ValueError('bad shape')", tmp_path), "tokens")) == 7
+
+
+def test_an_agg_loss_without_token_mean_cannot_run(tmp_path):
+    with pytest.raises(CannotRun, match="no agg_loss with the mode token-mean"):
+        modes_of(verl_whose_agg_loss(" raise ValueError(loss_agg_mode)", tmp_path), "tokens")
+
+
+READS_ENV_MASK = 'extra_fields.pop("env_mask", None)'
+
+
+def test_a_trl_that_does_not_know_env_mask_cannot_run(tmp_path):
+    with pytest.raises(CannotRun, match="takes no completions with an env_mask"):
+        modes_of(Trl(edited("trl", tmp_path, "trainer/grpo_trainer.py", READS_ENV_MASK, "None")), "tokens")
+
+
+def test_a_trl_that_never_calls_the_rollout_func_cannot_run(tmp_path):
+    fork = edited("trl", tmp_path, "trainer/grpo_trainer.py", "if self.rollout_func is not None:", "if False:")
+    with pytest.raises(CannotRun, match="from a rollout_func"):
+        modes_of(Trl(fork), "tokens")
+
+
+@pytest.mark.parametrize(
+    "instead",
+    ["1 / 0", f"{READS_ENV_MASK} and None", 'extra_fields.get("env_mask")'],
+    ids=["crashes", "loses the mask", "shows it to the rewards too"],
+)
+def test_a_trl_that_knows_env_mask_keeps_its_modes(instead, tmp_path):
+    fork = edited("trl", tmp_path, "trainer/grpo_trainer.py", READS_ENV_MASK, instead)
+    assert modes_of(Trl(fork), "tokens") == ["dapo", "grpo", "dr_grpo", "bnpo"]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("actor", Mode("actor")),
+        ("actor_token-sum", Mode("actor", "token-sum")),
+        ("engine_a-forks-own", Mode("engine", "a-forks-own")),
+        ("engine_seq-mean-token-mean_dynamic", Mode("engine", "seq-mean-token-mean", dynamic=True)),
+        ("engine_token-mean_dynamic_padded", Mode("engine", "token-mean", dynamic=True, padded=True)),
+    ],
+)
+def test_a_verl_mode_and_its_name_give_each_other(name, mode):
+    assert (Mode.named(name), mode.name) == (mode, name)
+
+
+def test_the_options_of_a_verl_mode_come_in_any_order_and_among_labels():
+    assert Mode.named("engine_token-mean_padded_mine_dynamic") == Mode.named("engine_token-mean_dynamic_padded")
+
+
+def check_of_declared(policy, law):
+    class Declaring(Verl):
+        policies = (policy,)
+
+    installed("verl")
+    (check,) = examine(Declaring(), law).values()
+    return check
+
+
+@pytest.mark.parametrize(
+    ("mode", "aggregation"),
+    [("engine_seq-mean-token-mean_dynamic", "sequence-mean"), ("engine_token-mean_dynamic_padded", "token-mean")],
+)
+def test_a_subclass_may_declare_a_verl_mode_that_is_not_offered(mode, aggregation):
+    check = check_of_declared(policies.Tokens(mode=mode, aggregation=aggregation, ragged="refuse"), "tokens.oracle")
+    assert check.outcome == "passed", check.message
+
+
+@pytest.mark.parametrize(
+    ("policy", "law", "why"),
+    [
+        (policies.Tokens(mode="critic_token-mean"), "tokens.oracle", "the worker must be engine or actor"),
+        (policies.Tokens(mode="engine"), "tokens.oracle", "it names no aggregation"),
+        (policies.Tokens(mode="engine_token-meen"), "tokens.oracle", "it names no aggregation"),
+        (policies.Packing(mode="inputs", planner="per-rank"), "packing.cap", "the worker must be engine or actor"),
+    ],
+)
+def test_an_unknown_verl_mode_is_an_error_that_says_why(policy, law, why):
+    check = check_of_declared(policy, law)
+    assert check.outcome == "error"
+    assert f"has no mode {policy.mode!r}: {why}" in check.message
+
+
+def policies_of(kind, contract, *declared, source=None, **members):
+    adapter = type("Declaring", (kind,), {"policies": declared, **members})(source)
+    with Host(adapter).active():
+        return list(adapter.policies_for(contract))
+
+
+@pytest.mark.parametrize("kind", [Trl, Verl])
+def test_a_default_policy_sets_only_its_own_fields_on_every_detected_mode(kind):
+    installed(kind.name)
+    detected = policies_of(kind, "tokens")
+    assert policies_of(kind, "tokens", policies.Tokens(ragged="refuse")) == detected
+    assert policies_of(kind, "tokens", policies.Tokens(masks=False)) == [
+        policy.model_copy(update={"masks": False}) for policy in detected
+    ]
+
+
+def test_a_verl_subclass_with_a_default_policy_is_judged():
+    class Declaring(only(Verl, "engine_token-mean")):
+        policies = (policies.Tokens(ragged="refuse"),)
+
+    installed("verl")
+    assert examine(Declaring(), "tokens.oracle")["tokens.oracle"].outcome == "passed"
+
+
+def test_a_named_mode_beside_a_default_policy_is_taken_as_it_is(tmp_path):
+    source = verl_whose_agg_loss(AGG_LOSS.format("return loss_mat.sum()"), tmp_path).source
+    named = policies.Tokens(mode="engine_token-sum", aggregation="token-sum")
+    found = policies_of(Verl, "tokens", policies.Tokens(masks=False), named, source=source)
+    assert len(found) == 4 and [policy for policy in found if policy.masks] == [named]
+
+
+def test_a_default_policy_stays_one_mode_where_that_mode_can_be_driven(tmp_path):
+    source = verl_whose_agg_loss(" pass", tmp_path).source
+    tokens, advantages = policies.Tokens(), policies.Advantages(std="population")
+    assert policies_of(Verl, "tokens", tokens, source=source, train_tokens=lambda *args: None) == [tokens]
+    assert policies_of(Verl, "advantages", advantages, source=source) == [advantages]
+
+
+def test_a_verl_subclass_that_chooses_its_own_modes_is_not_made_to_claim_split():
+    choosing = type("Choosing", (Verl,), {"policies_for": lambda self, contract: []})
+    assert {"split"} <= set(Verl().contracts) - set(choosing().contracts) <= {"split", "objective", "launch"}

@@ -8,13 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from trainconform import CannotRun, policies
+from trainconform import CannotRun
 from trainconform.adapters import Reference
-from trainconform.fixtures.engine.probe import Kept, Options, Setup
-from trainconform.fixtures.engine.watcher import Watcher
 from trainconform.fixtures.hosting.host import Host
 from trainconform.fixtures.hosting.optimizer import Recorder
 from trainconform.fixtures.ranks.lockstep import run_in_lockstep
+from trainconform.fixtures.ranks.placement import Placement
 from trainconform.fixtures.ranks.processes import RankProcesses
 
 RANKS = 4
@@ -51,6 +50,22 @@ def objects(rank):
     dist.gather_object([rank], at_root := [None] * RANKS if rank == 1 else None, dst=1)
     dist.broadcast_object_list(told := [f"from {rank}", rank], src=2)
     return everyone, at_root, told
+
+
+def objects_as_weights(rank):
+    dist.all_gather_object(everyone := [None] * RANKS, rank, weights_only=True)
+    dist.gather_object([rank], at_root := [None] * RANKS if rank == 1 else None, dst=1, weights_only=True)
+    return everyone, at_root
+
+
+def gathers_into_one(rank):
+    dist.gather_single(torch.tensor([rank, -rank]), whole := torch.zeros(2 * RANKS).long(), dst=3)
+    return whole.tolist()
+
+
+def one_rank_gathers(rank):
+    if rank == 2:
+        dist.gather_single(own(rank), dst=0)
 
 
 def subgroups(rank):
@@ -110,9 +125,8 @@ def host():
 
 @pytest.fixture(scope="module")
 def gloo(host):
-    setup = Setup(host, Options(may_fork=True), policies.Ranks(), "cpu", Kept(), Watcher())
     with host.active():
-        processes = RankProcesses(setup, RANKS)
+        processes = RankProcesses(host, RANKS, Placement(may_fork=True), preload=list)
     with processes:
         yield lambda program: processes.run(as_seated, program)
 
@@ -136,6 +150,19 @@ def test_results_equal_gloos(program, host, gloo):
 def test_deadlocks_equal_gloos(program, told, host, gloo):
     assert told in gloo(program).deadlock.summary
     assert told in run_in_lockstep(program, RANKS, host).deadlock.summary
+
+
+def test_a_deadlock_among_1024_ranks_names_the_one_that_left(host):
+    run = run_in_lockstep(lambda rank: rank == 700 or dist.all_reduce(own(rank)), 1024, host)
+    assert "ranks 0-699, 701-1023 wait in all_reduce; rank 700 has finished" in run.deadlock.summary
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="needs torch 2.14")
+def test_the_collectives_of_torch_2_14(host, gloo):
+    test_results_equal_gloos(objects_as_weights, host, gloo)
+    test_deadlocks_equal_gloos(one_rank_gathers, "rank 2 waits in gather", host, gloo)
+    # gloo has no such collective to compare with.
+    assert run_in_lockstep(gathers_into_one, RANKS, host).results[2:] == [[0] * 8, [0, 0, 1, -1, 2, -2, 3, -3]]
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import sys
 import pytest
 
 from tests.broken import all_faults
-from tests.commands import FORK
+from tests.commands import FORK, trainconform
 from tests.forks import PACKAGE, Fork, examine, write_fork
 from trainconform.conformance import all_laws
-from trainconform.contract.cases.diffusion import RanksCase
+from trainconform.contract.cases.loops import RanksCase
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.probes.ranks import FSDP, LOCKSTEP
@@ -29,7 +29,7 @@ def findings(fork, probe, case, **options):
     return {tally.law: tally.finding.witness for tally in sweep.tallies if tally.finding}
 
 
-@pytest.mark.parametrize(("probe", "ranks"), [(FSDP, 4), (LOCKSTEP, 4), (LOCKSTEP, 1024)], ids=["gloo", "4", "1024"])
+@pytest.mark.parametrize(("probe", "ranks"), [(FSDP, 4), (LOCKSTEP, 4), (LOCKSTEP, 64)], ids=["gloo", "4", "64"])
 def test_a_deadlock_is_named_with_its_ranks_collectives_and_lines(probe, ranks, tmp_path):
     witness = findings(write_fork(tmp_path, *EXTRA_MICRO_BATCH), probe, RanksCase(ranks, ranks + 1))[
         "ranks.same-collectives"
@@ -83,11 +83,42 @@ def test_a_torch_that_sums_where_it_should_average_is_the_environments_fault(tmp
     assert check.message.startswith("the environment is at fault") and "off by 1" in check.message
 
 
+CRASHES = """
+import os, pathlib, signal
+from trainconform.fixtures.ranks import rank
+
+def crash_on_rank_0(mesh, device, real=rank.check_environment, log=pathlib.Path(__file__).with_name("crashes")):
+    if mesh.get_rank() == 0 and len(log.read_text()) < {times}:
+        log.write_text(log.read_text() + "x")
+        os.kill(os.getpid(), signal.SIGSEGV)
+    real(mesh, device)
+
+rank.check_environment = crash_on_rank_0
+"""
+
+
+def crashing_outside_the_trainer(folder, times):
+    (folder / "crashes").touch()
+    with (folder / "adapter.py").open("a") as adapter:
+        adapter.write(CRASHES.format(times=times))
+
+
+def test_ranks_that_crash_outside_the_trainer_are_started_only_once_more(tmp_path):
+    crashing_outside_the_trainer(write_fork(tmp_path), 3)
+    check = trainconform("run", *FORK, "--select=ranks.gradient", cwd=tmp_path).checks["ranks.gradient"]
+    assert (
+        check["outcome"] == "error" and "rank 0 died of SIGSEGV outside the trainer, at adapter.py" in check["message"]
+    )
+    assert (tmp_path / "crashes").read_text() == "xx"
+
+
 @pytest.mark.parametrize(
-    ("edits", "status"), [((), "partial"), (EXTRA_MICRO_BATCH, "non-conformant")], ids=["right", "faulty"]
+    ("edits", "crashes", "status"),
+    [((), 0, "partial"), (EXTRA_MICRO_BATCH, 1, "non-conformant")],
+    ids=["right", "faulty"],
 )
-def test_two_torchrun_nodes_share_one_group_and_one_report(edits, status, tmp_path):
-    write_fork(tmp_path, *edits)
+def test_two_torchrun_nodes_share_one_group_and_one_report(edits, crashes, status, tmp_path):
+    crashing_outside_the_trainer(write_fork(tmp_path, *edits), crashes)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     nodes = [

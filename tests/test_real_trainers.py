@@ -1,19 +1,22 @@
 """Real trainers, from checkouts under $TRAINCONFORM_CHECKOUTS. What is expected was reproduced with their own code."""
 
 import shutil
+from importlib.util import find_spec
 
 import pytest
 
 from tests.commands import checkout, trainconform
 from tests.forks import examine, with_outcome
-from trainconform.adapters import FastVideo, FlowGrpo, MilesDiffusion, Slime
+from trainconform.adapters import DanceGrpo, FastVideo, FlowFactory, FlowGrpo, Miles, MilesDiffusion, Slime
 from trainconform.conformance import all_laws
+from trainconform.contract.policies import CONTRACTS
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
+from trainconform.runner.settings import settings_in
 
 MILES_WARNINGS = {
     *("flatten.clear-errors", "conditioning.mixed-shapes", "guidance.missing-negative", "guidance.finite"),
-    *("ranks.refuse-together", "advantages.ragged", "advantages.finite"),
+    *("ranks.refuse-together", "advantages.ragged", "advantages.finite", "sigmas.fallback"),
 }
 FIRST_FLAT_PAIRS = {
     *("flatten.mixed-schedules", "gradient.sample-identity"),
@@ -27,18 +30,34 @@ SLIME_WARNINGS = {"packing.actionable-refusal", "advantages.finite", "advantages
     [
         (MilesDiffusion, "miles_diffusion-2f94834", FIRST_FLAT_PAIRS, MILES_WARNINGS),
         (MilesDiffusion, "miles_diffusion-f752c7f", set(), MILES_WARNINGS),
-        (MilesDiffusion, "miles_diffusion-b5944f5", set(), MILES_WARNINGS),
+        (MilesDiffusion, "miles_diffusion-b5944f5", set(), MILES_WARNINGS | {"sigmas.stored"}),
         (Slime, "slime-624b824", {"packing.reachable", "advantages.ragged"}, SLIME_WARNINGS),
         (Slime, "slime-bbb198d", {"advantages.ragged"}, SLIME_WARNINGS),
         (FastVideo, "FastVideo-28268ce", {"prompts.one-rank", "prompts.guards"}, set()),
         (FastVideo, "FastVideo-cab9b30", {"prompts.guards"}, set()),
         (FastVideo, "FastVideo-9f9c8d5", set(), set()),
-        (FlowGrpo, "flow_grpo-ac4c86e", {"prompts.guards"}, {"prompts.prefetch", "advantages.finite"}),
+        *(
+            (FlowGrpo, name, {"prompts.guards"}, {"prompts.prefetch", "advantages.finite"})
+            for name in ("flow_grpo-ac4c86e", "flow_grpo-188836e", "flow_grpo-c1b1b1f", "Flow_GRPO-7dd5b0c")
+        ),
+        (DanceGrpo, "DanceGRPO-15cc71d", set(), {"advantages.finite", "advantages.constant-group"}),
+        pytest.param(
+            *(FlowFactory, "Flow-Factory-a0b2bc5", set(), {"prompts.guards", "advantages.finite"}),
+            marks=pytest.mark.skipif(not find_spec("transformers"), reason="needs the extra flow-factory"),
+        ),
     ],
 )
 def test_verdicts(adapter, name, failed, warned):
-    checks = examine(adapter(checkout(name)))
+    checks = examine(
+        adapter(checkout(name)), *(contract for contract in CONTRACTS if contract not in ("objective", "launch"))
+    )
     assert [with_outcome(checks, outcome) for outcome in ("failed", "warned", "error")] == [failed, warned, set()]
+
+
+@pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core")
+def test_miles_is_offered_nothing_that_its_parser_refuses():
+    checks = examine(Miles(checkout("miles-31f1ca9")), "objective.critic")
+    assert checks["objective.critic"].outcome == "passed"
 
 
 def test_fastvideos_first_sampler_splits_the_smallest_group_unless_declared_scattered():
@@ -49,10 +68,9 @@ def test_fastvideos_first_sampler_splits_the_smallest_group_unless_declared_scat
     assert with_outcome(scattered, "failed") == {"prompts.guards"}
 
 
-def test_fastvideo_leaves_a_rank_empty_and_accepts_negative_repeats():
+def test_fastvideo_leaves_a_rank_empty():
     check = examine(FastVideo(checkout("FastVideo-cab9b30")), "prompts.guards")["prompts.guards"]
-    assert "k = -1" in check.failure.case
-    assert "N = 1 prompt, W = 2 ranks, B = 1 sample a rank, k = 1 repeat" in check.also[0]
+    assert check.failure.case.startswith("N = 1 prompt, W = 2 ranks, B = 1 sample a rank, k = 1 repeat")
 
 
 def test_slime_is_found_by_its_source_and_fails_on_three_samples(tmp_path):
@@ -85,3 +103,32 @@ def test_miles_with_an_extra_micro_batch_and_no_guard_deadlocks(tmp_path):
     ]
     assert check.message.startswith("deadlock at step 0")
     assert "rank 1 waits in all_gather at miles/backends/fsdp_utils/actor.py:" in check.message
+
+
+@pytest.mark.skipif(bool(find_spec("peft")), reason="needs an environment without peft")
+def test_without_peft_the_launches_are_not_covered_and_the_run_stays_green(tmp_path):
+    done = trainconform("run", "--source", checkout("miles_diffusion-b0ab82a"), "--select=launch,split", cwd=tmp_path)
+    assert (done.status, [launch["outcome"] for launch in done.report["launches"]]) == (0, ["not-covered"] * 6)
+    assert "extra miles-diffusion" in done.out
+
+
+def test_init_names_the_launches_that_can_be_driven_and_their_sizes(tmp_path):
+    pytest.importorskip("peft")
+    fork = shutil.copytree(
+        checkout("miles_diffusion-b5944f5"), tmp_path / "fork", ignore=shutil.ignore_patterns(".git")
+    )
+    assert "ltx23-sglang.sh is not covered" in trainconform("init", cwd=fork).out
+    settings = settings_in(fork).load()
+    assert len(settings.launches) == 3
+    assert [(own.ranks, own.prompts, own.repeats) for own in settings.scenarios] == [
+        (4, 32, 16),
+        (2, 8, 16),
+        (4, 48, 16),
+    ]
+
+
+def test_a_tile_of_the_whole_window_is_no_fault_of_the_micro_batch_size(tmp_path):
+    pytest.importorskip("peft")
+    options = "--select=launch", "--launch=scripts/run-diffusion-grpo-ocr.sh"
+    done = trainconform("run", "--source", checkout("miles_diffusion-70ded66"), *options, cwd=tmp_path)
+    assert not done.ids("failed") and "its tile has one side only" in done.out

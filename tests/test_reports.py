@@ -133,7 +133,8 @@ def test_the_version_1_report_opens_whole():
 @pytest.mark.parametrize("file", sorted((STORED / "cases").iterdir()), ids=lambda file: file.stem)
 def test_version_1_cases_open(file):
     (check,) = (check for check in read_report(STORED).checks if check.case_file == f"cases/{file.name}")
-    assert described(read_case(file), file) == check.failure.case
+    released, today = check.failure.case.split(", "), described(read_case(file), file).split(", ")
+    assert [part for part in today if part in released] == released  # It may say more of a case, but no less.
 
 
 def test_a_version_1_case_replays(tmp_path):

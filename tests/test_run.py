@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.broken.diffusion import MEAN_OF_MEANS
-from tests.commands import FAST, FORK, RELATIVE_INDICES, assert_usage_error, trainconform
+from tests.commands import FAST, FORK, RELATIVE_INDICES, assert_usage_error, committed, trainconform
 from tests.forks import PACKAGE, write_fork
 from trainconform.conformance import all_laws
 from trainconform.contract.lazy import torch
@@ -77,9 +77,7 @@ def test_set_declares_a_policy(tmp_path):
 
 
 def test_the_commit_is_recorded_and_the_report_does_not_dirty_it(tmp_path):
-    write_fork(tmp_path)
-    for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm fork"):
-        subprocess.run(["git", *step.split()], cwd=tmp_path, check=True)
+    committed(write_fork(tmp_path))
     clean = trainconform("run", *FORK, *FAST, "--source", ".", cwd=tmp_path).report["trainer"]
     assert len(clean["commit"]) == 40 and clean["dirty"] is False
     (tmp_path / PACKAGE / "extra.py").write_text("")
@@ -102,8 +100,9 @@ def test_the_commit_is_recorded_and_the_report_does_not_dirty_it(tmp_path):
         ("--stage stage-a", "did you mean 'stage-a-cpu'"),
         ("--stage stage-a-cpu --device cuda", "runs on cpu"),
         ("--set split.layot=strided", "did you mean 'layout'"),
-        ("--set split.layout=round", "'contiguous' or 'strided'"),
+        ("--set split.layout=round", "'contiguous', 'strided' or 'any'"),
         ("--set layout", "CONTRACT.POLICY=VALUE"),
+        ("--since HEAD", "name it with --source"),
         ("--seed -1", "whole number"),
         ("--timeout nan", "number from"),
         ("--efort quick", "unrecognized"),

@@ -3,10 +3,14 @@
 import codecs
 
 import pytest
+from hypothesis import example, given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 
-from tests.commands import FAST, RELATIVE_INDICES, assert_usage_error, trainconform
-from tests.forks import write_fork
+from tests.commands import assert_usage_error, trainconform
+from tests.forks import claiming, write_fork
 from trainconform.contract.errors import UsageError
+from trainconform.runner.files import read_text
 from trainconform.runner.settings import settings_in
 
 ADAPTER = 'adapter = "adapter.py:Fork"\n'
@@ -45,6 +49,47 @@ def test_however_it_was_saved_it_reads_the_same(saved, tmp_path):
     assert settings.known_failures == {"schedule.covers": "wird repariert, später"}
 
 
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+    ],
+    ids=["UTF-8", "UTF-8 BOM", "UTF-16 LE", "UTF-16 BE"],
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=["LF", "CRLF", "CR"])
+@hypothesis_settings(deadline=None, database=None, max_examples=25)
+@given(text=st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff")))
+@example(text="")
+@example(text="ä")
+@example(text="später\n稍后修复\n🙂\n")
+@example(text="\0\x01\x1b\x85\u2028")
+@example(text="+/v8 Ã¤")
+def test_any_text_is_read_as_it_was_written(mark, encoding, line_end, tmp_path_factory, text):
+    file = tmp_path_factory.getbasetemp() / "any.txt"
+    file.write_bytes(mark + text.replace("\n", line_end).encode(encoding))
+    assert read_text(file) == text
+
+
+def test_one_accent_at_the_end_of_a_large_file_is_read(tmp_path):
+    text = '{"checks": []}\n' * 1_000_000 + "später"
+    (tmp_path / "report.json").write_bytes(text.encode())
+    assert read_text(tmp_path / "report.json") == text
+
+
+@pytest.mark.parametrize(
+    ("saved", "line"),
+    [(FULL.encode("cp1252"), 8), (codecs.BOM_UTF8 + b"#\n\xe4", 2), ("#\n#".encode("utf-16")[:-1], 2)],
+    ids=["Windows-1252", "a bad byte after a BOM", "UTF-16 cut off"],
+)
+def test_bytes_that_do_not_decode_are_refused_with_their_line(saved, line, tmp_path):
+    with pytest.raises(UsageError) as error:
+        load(tmp_path, saved)
+    assert str(error.value).endswith(f"trainconform.toml:{line}: this is not UTF-8 text; save the file as UTF-8")
+
+
 def test_pyproject_holds_settings_too_but_not_as_well(tmp_path):
     assert load(tmp_path, f"[tool.trainconform]\n{ADAPTER}", "pyproject.toml").adapter == "adapter.py:Fork"
     with pytest.raises(UsageError, match="keep them in one"):
@@ -60,6 +105,12 @@ def test_pyproject_holds_settings_too_but_not_as_well(tmp_path):
         ("split.layout", "split.layot", ":4: policies.split.layot: unknown policy of split 'layot'; did you mean"),
         ("schedule.covers", "schedule.cover", ":8: known-failures.schedule.cover: unknown law"),
         ('"wird repariert, später"', '" "', "needs a reason"),
+        ('"wird repariert, später"', '{reason = "x", finding = []}', "did you mean 'findings'"),
+        (
+            '"wird repariert, später"',
+            '{reason = "x", findings = ["no pin"]}',
+            ":8: known-failures.schedule.covers.findings[0]",
+        ),
         ("ranks = 8", "ranks = 4097", "less than or equal to 4096"),
         ("ranks = 8", 'ranks = "8"', "valid integer"),
         ("prompts = 4", "prompts = 1000000\nrepeats = 2", "the limit is 1,000,000"),
@@ -79,38 +130,9 @@ def test_a_file_past_the_limit_is_refused(tmp_path):
     assert_usage_error(trainconform("run", cwd=tmp_path), "limit of 64 MB")
 
 
-def test_known_failures_keep_ci_green_until_they_pass(tmp_path):
-    known = f'{ADAPTER}[known-failures]\n"schedule.covers" = "soon"\n"schedule.offsets" = "soon"\n'
-    for name, edits in [("faulty", [RELATIVE_INDICES]), ("mended", [])]:
-        (write_fork(tmp_path / name, *edits) / "trainconform.toml").write_text(known)
-    done = trainconform("run", *FAST, "--source", "faulty", cwd=tmp_path)
-    assert (done.status, done.report["verdict"]) == (0, "partial")
-    assert done.ids("known-failure") == {"schedule.covers", "schedule.offsets"}
-    assert done.checks["schedule.covers"]["case_file"]
-
-    done = trainconform("run", *FAST, cwd=tmp_path / "mended")
-    assert done.status == 1 and "listed as a known failure, but it passes" in done.out
-
-
-@pytest.mark.parametrize(
-    ("modes", "outcome", "shown"),
-    [
-        (["dynamic", "static"], "known-failure", ""),
-        (["dynamic"], "failed", "(mode static)"),
-        (["dynamic", "static", "other"], "failed", "does not fail in the mode other"),
-    ],
-)
-def test_a_failure_known_in_one_mode_hides_none_in_another(modes, outcome, shown, tmp_path):
-    write_fork(tmp_path, ("packing", "range(case.ranks)], kept)", "range(case.ranks)], 2 * kept)"))
-    listed = "".join(f'packing.{mode}.step-size = "soon"\n' for mode in modes)
-    (tmp_path / "trainconform.toml").write_text(f"{ADAPTER}[known-failures]\n{listed}")
-    done = trainconform("run", "--effort=quick", "-n1", "--select=packing.step-size", cwd=tmp_path)
-    assert done.ids(outcome) == {"packing.step-size"} and shown in done.out
-
-
 def test_a_stage_of_the_forks_own(tmp_path):
     (tmp_path / "trainconform.toml").write_text(
-        '[stages.mine]\nselect = ["schedule.covers"]\neffort = "quick"\nlabels = ["x"]'
+        'adapter = "reference"\n[stages.mine]\nselect = ["schedule.covers"]\neffort = "quick"\nlabels = ["x"]'
     )
     done = trainconform("run", "--stage", "mine", cwd=tmp_path)
     assert (done.ids("passed"), done.report["effort"]) == ({"schedule.covers"}, "quick")
@@ -118,6 +140,7 @@ def test_a_stage_of_the_forks_own(tmp_path):
 
 
 SCENARIOS = """
+adapter = "reference"
 drop-warning = 0.05
 
 [[scenarios]]
@@ -164,3 +187,18 @@ def test_a_fault_that_only_a_real_size_shows_is_found_and_shrunk(tmp_path):
     (tmp_path / "trainconform.toml").write_text(ADAPTER + scenario)
     done = trainconform("run", "--effort=quick", "--select=schedule.offsets", cwd=tmp_path)
     assert done.checks["schedule.offsets"]["failure"]["case"].startswith("65,536 pairs a step, 2 steps")
+
+
+def test_a_slow_scenario_is_named_and_spoils_no_check(tmp_path):
+    write_fork(tmp_path, ("schedule", "    plan = []", "    while pairs_per_step == 70000: pass\n    plan = []"))
+    scenario = '[[scenarios]]\nname = "big"\nranks = 1\nprompts = 70000\nmicro-batch-size = 10000'
+    (claiming(tmp_path, "schedule") / "trainconform.toml").write_text(ADAPTER + scenario)
+    done = trainconform("run", "--effort=quick", "--timeout=3", cwd=tmp_path)
+    assert (done.status, done.report["verdict"], len(done.ids("passed"))) == (0, "partial", 3)
+    assert "WARNED scenario big (schedule) would take too long" in done.out
+
+
+@pytest.mark.parametrize("text", ["", "drop-warning = 0.5"], ids=["empty", "no trainer"])
+def test_settings_that_name_no_trainer_do_not_certify_the_reference(text, tmp_path):
+    (write_fork(tmp_path) / "trainconform.toml").write_text(text)
+    assert_usage_error(trainconform("run", cwd=tmp_path), "no settings there name one", "--adapter")

@@ -9,7 +9,7 @@ from tests.broken import all_faults
 from tests.forks import Fork, examine, with_outcome, write_fork
 from tests.honest.adapter import Packed
 from trainconform.adapters import Reference
-from trainconform.fixtures.models.causal import shared_model
+from trainconform.fixtures.families.causal import FAMILY
 
 LAWS = {"tokens.oracle", "tokens.micro-batch-size", "tokens.ranks", "tokens.masked"}
 CHOICES = [
@@ -54,7 +54,7 @@ def test_blame_gives_each_sequence_its_weight(tmp_path):
 
 
 def test_the_model_is_causal_and_blind_to_padding_and_packing():
-    model = shared_model(0, torch.float64, "cpu")
+    model = FAMILY.shared(0, torch.float64, "cpu")
     alone = model(torch.tensor([[5, 6, 7]])).logits
     padded = model(torch.tensor([[9, 5, 6, 7, 9]]), torch.tensor([[0, 1, 1, 1, 0]])).logits[:, 1:4]
     packed = model(torch.tensor([[3, 4, 5, 6, 7, 8]]), None, torch.tensor([[0, 1, 0, 1, 2, 3]])).logits[:, 2:5]

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from trainconform import SdeStep, policies
-from trainconform.fixtures.probes.packing import by_rollout_sizes
-from trainconform.reference import advantages, gradient, guidance, packing, sde, split
+from trainconform.contract.recipe import Objective
+from trainconform.fixtures.probes.packing_cases import by_rollout_sizes
+from trainconform.reference import advantages, guidance, objectives, packing, sde, split
+from trainconform.reference.model import merged
+from trainconform.reference.objectives.scored import Gaussian, Scored
 from trainconform.reference.trainer import packing as trainer_packing
 from trainconform.reference.trainer import sde as trainer_sde
 from trainconform.reference.trainer.ranks import objection
@@ -39,8 +42,8 @@ def test_schedule():
 
 
 def test_split():
-    assert split.shards(7, 3, policies.Split()) == [[0, 1], [2, 3], [4, 5]]
-    assert split.shards(7, 3, policies.Split(layout="strided")) == [[0, 3], [1, 4], [2, 5]]
+    assert split.shards(7, [2, 2, 2], policies.Split()) == [[0, 1], [2, 3], [4, 5]]
+    assert split.shards(7, [2, 2, 2], policies.Split(layout="strided")) == [[0, 3], [1, 4], [2, 5]]
 
 
 def test_guidance():
@@ -49,14 +52,28 @@ def test_guidance():
     assert guidance.combine(positive, negative, 9, 2, policies.Guidance()).tolist() == pytest.approx([1.2, 1.6])
 
 
-@pytest.mark.parametrize("advantage", [-7.0, -1.0, 1.0, 7.0])
-@pytest.mark.parametrize("ratio", [0.5, 0.9, 1.1, 2.0])
-def test_the_slope_is_the_derivative_of_the_loss(ratio, advantage):
-    log_ratio = torch.tensor(ratio).log().requires_grad_()
-    a = max(-5.0, min(5.0, advantage))
-    torch.maximum(-a * log_ratio.exp(), -a * log_ratio.exp().clamp(0.8, 1.2)).backward()
-    slope = 0 if gradient.is_clipped(ratio, advantage, 0.2) else gradient.unclipped_slope(ratio, advantage, 5)
-    assert slope == pytest.approx(log_ratio.grad.item())
+@pytest.mark.parametrize(
+    ("advantage", "slopes"),
+    [(-7, [0, 4.5, 5.5, 10]), (-1, [0, 0.9, 1.1, 2]), (1, [-0.5, -0.9, -1.1, 0]), (7, [-2.5, -4.5, -5.5, 0])],
+)
+def test_the_slope_of_the_clipped_loss(advantage, slopes):
+    log_prob = torch.tensor([0.5, 0.9, 1.1, 2.0]).log().requires_grad_()
+    objectives.loss(Scored(log_prob, 0.0, advantage), Objective(clip_range=0.2, advantage_limit=5)).sum().backward()
+    assert log_prob.grad.tolist() == pytest.approx(slopes)
+
+
+@pytest.mark.parametrize(("variance", "kl"), [("step", 0.5), ("rate", 0.125)])
+def test_the_kl_term_adds_to_the_policy_term(variance, kl):
+    step = Gaussian(torch.tensor([1.0, 3.0]), 0.5, 0.25, lambda: torch.tensor([0.0, 1.0]))
+    sample, objective = Scored(torch.tensor(0.0), 0.0, 2.0, step), Objective(kl_beta=0.1, kl_variance=variance)
+    assert objectives.loss(sample, objective, "KL").item() == pytest.approx(kl)
+    assert objectives.loss(sample, objective).item() == pytest.approx(kl - 2)
+
+
+def test_lora_is_merged_into_its_layer():
+    tensors = {"x.weight": [[1.0, 1.0]], "x.bias": [7.0], "x.lora_A.weight": [[1.0, 2.0]], "x.lora_B.weight": [[3.0]]}
+    result = merged({name: torch.tensor(value) for name, value in tensors.items()}, 0.5)
+    assert {name: value.tolist() for name, value in result.items()} == {"x.weight": [[2.5, 4.0]], "x.bias": [7.0]}
 
 
 def test_advantages():

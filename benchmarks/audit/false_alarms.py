@@ -1,4 +1,4 @@
-"""`python -m benchmarks.audit.false_alarms numeric|tokens|real [FIRST_SEED END_SEED]`: correct trainers, over seeds."""
+"""`python -m benchmarks.audit.false_alarms numeric|tokens|objective|real [FIRST END]`: correct trainers, by seed."""
 
 import os
 import sys
@@ -11,20 +11,29 @@ from tests.honest.adapter import Honest, Packed
 from tests.honest.model import Habits
 from tests.test_tokens import CHOICES
 from trainconform.adapters import FastVideo, MilesDiffusion, Reference, Slime
+from trainconform.policies import Advantages, Gradient, Guidance, Sde, Sigmas
 
 NUMERIC_LAWS = [
     *("conditioning.same-forward", "conditioning.padding", "conditioning.batch-size", "guidance.formula"),
     *("guidance.joint-equals-split", "sde", "advantages.oracle"),
     *("gradient.oracle", "gradient.micro-batch-size", "gradient.steps", "gradient.clipping", "gradient.guidance"),
-    *("gradient.sample-identity", "gradient.bf16"),
+    *("gradient.sample-identity", "gradient.bf16", "gradient.features"),
 ]
 VARIANTS = {
     "reference": Reference,
     "other order": lambda: Honest([], Habits(backwards=True)),
     "other micro-batch size": lambda: Honest([], Habits(backwards=False, own_size=2)),
     "math attention": lambda: Honest([], Habits(math_attention=True)),
-    "loud padding": lambda: Honest([], Habits(padding=-1000.0)),
-    "zero padding, SDE in fp32": lambda: Honest([], Habits(padding=0.0, sde_dtype=torch.float32)),
+    "loud padding, shuffled, a floor": lambda: Honest(
+        [Gradient(order="any"), Sigmas(absent="refuse"), Advantages(eps_form="floor")], Habits(padding=-1000.0)
+    ),
+    "zero padding, SDE in fp32, samples, unguided": lambda: Honest(
+        [
+            *(Gradient(unit="samples"), Guidance(guides_above="never"), Sigmas(source="timesteps")),
+            *(Sde(inputs="fp32"), Advantages(eps_form="under-root")),
+        ],
+        Habits(padding=0.0, sde_dtype=torch.float32),
+    ),
     "other policies": Honest,
     "other policies, math attention, fp32": lambda: Honest(habits=Habits(math_attention=True, sde_dtype=torch.float32)),
 }
@@ -43,6 +52,8 @@ def _runs(kind, seeds):
         elif kind == "tokens":
             yield "reference", seed, examine(Reference(), "tokens", seed=seed)
             yield from ((choice, seed, examine(Packed(choice), "tokens", seed=seed)) for choice in CHOICES[:7])
+        elif kind == "objective":
+            yield "reference", seed, examine(Reference(), "objective", seed=seed)
         else:
             for name, (adapter, laws) in CONFORMANT.items():
                 checkout = Path(os.environ["TRAINCONFORM_CHECKOUTS"], name)
@@ -50,7 +61,7 @@ def _runs(kind, seeds):
 
 
 def main(kind, first=0, end=None):
-    end = end or (20 if kind == "real" else 1000 // len(VARIANTS))
+    end = end or (20 if kind in ("objective", "real") else 1000 // len(VARIANTS))
     alarms, closest = 0, (0.0, "")
     for runs, (name, seed, checks) in enumerate(_runs(kind, range(int(first), int(end))), 1):
         for check in checks.values():

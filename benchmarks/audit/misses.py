@@ -12,6 +12,10 @@ import signal
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 from benchmarks.audit.mutants import mutants
@@ -21,6 +25,7 @@ from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.engine.watcher import Watcher
+from trainconform.fixtures.hosting.host import Host
 
 _HUNG_AFTER = 20
 _MEMORY_LIMIT = 8 * 2**30
@@ -38,16 +43,19 @@ class _StopAtFirst(Watcher):
 
     def update(self, sweep):
         for tally in sweep.tallies:
-            if tally.finding and tally.law not in self._already:
-                os._exit(_FATES.index("warned" if tally.finding.witness.only_warns else "failed"))
+            if tally.finding and self._already.get(tally.law) != "failed":
+                fate = "warned" if tally.finding.witness.only_warns else "failed"
+                if fate != self._already.get(tally.law):
+                    os._exit(_FATES.index(fate))
         if sweep.error or any(tally.error for tally in sweep.tallies):
             os._exit(_FATES.index("gave no answer"))
 
 
-def _judge(adapter, contracts, already):
+def _judge(adapter, contracts, already, launches):
+    os.setsid()
     resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-    laws = [law for law in all_laws().values() if law.contract in contracts and law.id not in already]
-    options = Options(effort="quick", may_fork=True, timeout=10)
+    laws = [law for law in all_laws().values() if law.contract in contracts and already.get(law.id) != "failed"]
+    options = Options(effort="quick", may_fork=True, timeout=10, launches=launches)
     examination = Examination(adapter, options, selected=[law.id for law in laws], watcher=_StopAtFirst(already))
     for law in sorted(laws, key=lambda law: contracts.index(law.contract)):
         if examination.check(law).outcome == "error":
@@ -55,11 +63,21 @@ def _judge(adapter, contracts, already):
     os._exit(_FATES.index("survived"))
 
 
-def _fate(adapter, contracts, already):
-    process = multiprocessing.get_context("fork").Process(target=_judge, args=(adapter, contracts, already))
+def _fate(adapter, contracts, already, launches):
+    process = multiprocessing.get_context("fork").Process(target=_judge, args=(adapter, contracts, already, launches))
     process.start()
     process.join()
+    # Its ranks outlive it.
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
     return _FATES[process.exitcode] if process.exitcode >= 0 else "gave no answer"
+
+
+def _import_launch_libraries(adapter):
+    with Host(adapter).active():
+        libraries = adapter.launcher().libraries
+    for library in libraries:
+        import_module(library)
 
 
 def audit(name, scratch):
@@ -67,22 +85,31 @@ def audit(name, scratch):
     target = TARGETS[name]
     if target.checkout is None:
         write_fork(scratch)
+    elif "-" not in target.checkout:
+        shutil.copytree(Path(find_spec(target.checkout).origin).parent, scratch / target.checkout)
     else:
-        for folder in {part.file.partition("/")[0] for part in target.parts}:
-            only_code = shutil.ignore_patterns("dataset", "assets")
-            shutil.copytree(
-                Path(os.environ["TRAINCONFORM_CHECKOUTS"], target.checkout, folder), scratch / folder, ignore=only_code
-            )
+        checkout = Path(os.environ["TRAINCONFORM_CHECKOUTS"], target.checkout)
+        shutil.copytree(checkout, scratch, ignore=shutil.ignore_patterns(".git"), dirs_exist_ok=True, symlinks=True)
     # This run also fills the oracle's caches, which every mutant's process inherits.
-    baseline = examine(target.adapter(scratch))
-    assert not with_outcome(baseline, "error")
-    already, fates, survivors = with_outcome(baseline, "failed", "warned"), Counter(), []
+    contracts = {name for part in target.parts for name in part.contracts.split()}
+    baseline = examine(target.adapter(scratch), *contracts, launches=target.launches)
+    if target.launches:
+        _import_launch_libraries(target.adapter(scratch))
+    assert not with_outcome(baseline, "error"), {check.message for check in baseline.values()}
+    # A must-law that only warns can still fail.
+    already = {
+        law: baseline[law].outcome if baseline[law].level == "must" else "failed"
+        for law in with_outcome(baseline, "failed", "warned")
+    }
+    fates, survivors = Counter(), []
+    left_out = ", ".join(sorted(law for law in already if already[law] == "failed")) or "none"
+    print(f"{name}: left out, since the unchanged trainer breaks them: {left_out}", flush=True)
     for part in target.parts:
         file = scratch / part.file
         original = file.read_text(encoding="utf-8")
-        for mutant in mutants(original, part.functions, part.unreached):
+        for mutant in islice(mutants(original, part.functions, part.unreached, part.span), 0, None, target.one_in):
             file.write_text(mutant.source, encoding="utf-8")
-            fates[fate := _fate(target.adapter(scratch), part.contracts.split(), already)] += 1
+            fates[fate := _fate(target.adapter(scratch), part.contracts.split(), already, target.launches)] += 1
             if fate == "survived":
                 survivors.append(f"{file.stem}.{mutant.function}: {mutant.change}")
                 print(f"survived  {survivors[-1]}  (line {mutant.line})", flush=True)

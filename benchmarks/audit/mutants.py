@@ -83,8 +83,9 @@ def _slots(node, unreached):
                     yield from _slots(child, unreached)
 
 
-def mutants(source, functions=".*", unreached=""):
-    """Of the functions whose names match. Statements whose first line matches `unreached` are left alone."""
+def mutants(source, functions=".*", unreached="", span=".*"):
+    """Of the functions whose names match, within `span`. Statements whose first line matches `unreached` stay."""
+    first, last = (source.count("\n", 0, at) + 1 for at in re.search(span, source, re.DOTALL).span())
     tree = ast.parse(source)
     known = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(tree)}
     known |= {"min", "max", "minimum", "maximum", "mean", "any", "all"}
@@ -92,7 +93,7 @@ def mutants(source, functions=".*", unreached=""):
     for function in members:
         if isinstance(function, ast.FunctionDef) and re.fullmatch(functions, function.name):
             for holder, key, node in list(_slots(function, unreached)):
-                for replacement in _replacements(node, known):
+                for replacement in _replacements(node, known) if first <= getattr(node, "lineno", 0) <= last else ():
                     holder[key] = replacement
                     change = f"{ast.unparse(node)[:60]} → {ast.unparse(replacement)[:60]}"
                     yield Mutant(function.name, node.lineno, change, ast.unparse(tree))

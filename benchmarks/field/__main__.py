@@ -2,10 +2,13 @@
 
 import argparse
 import os
+import re
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from benchmarks.field.certify import NoReport, certify, differences
@@ -23,13 +26,27 @@ def _parser() -> argparse.ArgumentParser:
 def _result(run: Run) -> str:
     if run.cannot_run:
         return "cannot run"
-    return "breaks " + ", ".join(run.broken) if run.broken else "holds " + (", ".join(run.select) or "every law")
+    broken = dict.fromkeys([*run.broken, *run.warns])
+    return "breaks " + ", ".join(broken) if broken else "holds " + (", ".join(run.select) or "every law")
 
 
 def _source(run: Run) -> Path | None:
     checkouts = os.environ.get("TRAINCONFORM_CHECKOUTS")
     folder = Path(checkouts, run.checkout).resolve() if checkouts and run.checkout else None
     return folder if folder and folder.is_dir() else None
+
+
+def _compare(run: Run, folder: Path) -> tuple[list[str], float]:
+    """How the run differs from the record, and the seconds that it took."""
+    start, out = (
+        time.monotonic(),
+        folder / "reports" / run.row.id / re.sub(r"[^\w.]+", "-", f"{run.side} {run.version}"),
+    )
+    try:
+        found = differences(run, certify(run, _source(run), folder / "packages", out))
+    except NoReport as trouble:
+        found = [str(trouble)]
+    return [*found, f"see {out}"] if found else [], time.monotonic() - start
 
 
 def main(arguments: Sequence[str], record: Record) -> int:
@@ -43,19 +60,15 @@ def main(arguments: Sequence[str], record: Record) -> int:
     ran = [run for run in runs if run not in left_out]
     right: dict[str, set[str]] = defaultdict(set)
     wrong = set()
-    for run in ran:
-        start, out = time.monotonic(), folder / "reports" / run.row.id / run.version.split()[0].replace("==", "-")
-        try:
-            found = differences(run, certify(run, _source(run), folder / "packages", out))
-        except NoReport as trouble:
-            found = [str(trouble)]
-        line = f"{run.row.id:28} {run.side:7} {run.version.split()[0]:24} {_result(run)}"
-        print(f"{'DIFFERS' if found else 'ok':8}{line} ({time.monotonic() - start:.0f} s)", flush=True)
-        if found:
-            print(*(f"        {text}" for text in [*found, f"see {out}"]), sep="\n", flush=True)
-            wrong.add(run.row.id)
-        else:
-            right[run.row.id].add(run.side)
+    with ThreadPool(2) as pool:
+        for run, (found, seconds) in zip(ran, pool.imap(partial(_compare, folder=folder), ran), strict=True):
+            line = f"{run.row.id:28} {run.side:7} {run.version.split()[0]:24} {_result(run)}"
+            print(f"{'DIFFERS' if found else 'ok':8}{line} ({seconds:.0f} s)", flush=True)
+            if found:
+                print(*(f"        {text}" for text in found), sep="\n", flush=True)
+                wrong.add(run.row.id)
+            else:
+                right[run.row.id].add(run.side)
     for run in left_out:
         print(f"not run {run.row.id:28} {run.side:7} needs $TRAINCONFORM_CHECKOUTS/{run.checkout}")
     caught = [bug for bug in record.bug if bug.status == "caught"]

@@ -5,18 +5,25 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
 from benchmarks.field.record import Run
 from trainconform.fixtures.adapters import SHIPPED
 
+ADAPTERS = Path(__file__).with_name("adapters")
+# Two runs side by side may need the same release.
+_INSTALLING = threading.Lock()
 _NARROWED = """from trainconform.adapters import {0}
 
 
 class Narrowed({0}):
+    contracts = sorted({{*{0}.contracts, *{2!r}}})
+
     def policies_for(self, contract):
-        return [policy for policy in super().policies_for(contract) if policy.mode in {1!r}]
+        declared = super().policies_for(contract)
+        return [policy for policy in declared if policy.mode in {1!r} or contract not in {2!r}]
 """
 
 
@@ -43,15 +50,18 @@ def certify(run: Run, source: Path | None, packages: Path, out: Path) -> list[di
     """The checks of the report, which is left in `out`."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
-    adapter = run.row.adapter
+    adapter = run.row.adapter if run.row.adapter in SHIPPED else str(ADAPTERS / run.row.adapter)
     if run.row.modes:
-        (out / "narrowed.py").write_text(_NARROWED.format(SHIPPED[adapter].target.partition(":")[2], run.row.modes))
+        base, selected = SHIPPED[adapter].target.partition(":")[2], [name.partition(".")[0] for name in run.select]
+        (out / "narrowed.py").write_text(_NARROWED.format(base, run.row.modes, selected))
         adapter = "narrowed.py:Narrowed"
     options = ["--adapter", adapter, "--out", "report", "-n", "1"]
     options += ["--source", str(source)] if source else []
     options += ["--select", ",".join(run.select)] if run.select else []
+    options += ["--launch", run.row.launch] if run.row.launch else []
     options += [word for setting in run.row.set for word in ("--set", setting)]
-    path = [*(str(install(release, packages)) for release in run.releases), os.environ.get("PYTHONPATH")]
+    with _INSTALLING:
+        path = [*(str(install(release, packages)) for release in run.releases), os.environ.get("PYTHONPATH")]
     done = subprocess.run(
         [sys.executable, "-m", "trainconform", "run", *options],
         cwd=out,
@@ -68,12 +78,12 @@ def certify(run: Run, source: Path | None, packages: Path, out: Path) -> list[di
 
 def differences(run: Run, checks: list[dict[str, Any]]) -> list[str]:
     selected = [check for check in checks if check["outcome"] not in ("not-selected", "not-claimed")]
-    named = {*run.broken, *run.crashes, *(name for name in run.select if "." in name)}
+    named = {*run.broken, *run.warns, *(name for name in run.select if "." in name)}
     found = [f"{law} was not judged" for law in sorted(named - {check["id"] for check in selected})]
     for check in selected:
         if run.cannot_run:
             recorded = "error"
-        elif check["id"] in run.crashes:
+        elif check["id"] in run.warns:
             recorded = "warned"
         elif check["id"] in run.broken:
             recorded = "failed" if check["level"] == "must" else "warned"
@@ -84,6 +94,6 @@ def differences(run: Run, checks: list[dict[str, Any]]) -> list[str]:
         if check["outcome"] != recorded:
             found.append(f"{check['id']} is {check['outcome']}, and recorded as {recorded}. {check['message']}".strip())
     told = [[check["message"], check.get("failure"), check.get("also")] for check in selected]
-    if (run.broken or run.cannot_run) and run.row.says not in json.dumps(told, ensure_ascii=False):
+    if (run.broken or run.warns or run.cannot_run) and run.row.says not in json.dumps(told, ensure_ascii=False):
         found.append(f"the report does not say {run.row.says!r}")
     return found if selected else ["no law was judged"]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.field.record import Bug, Record, Trainer, load
+from benchmarks.field.record import Bug, Fix, Record, Trainer, load
 from trainconform.conformance import all_laws
 
 PAGE = Path(__file__).parents[2] / "docs" / "field.md"
@@ -13,6 +13,13 @@ _KINDS = {
     "unfixed": "Public bugs caught, with no fix to compare",
     "missed": "Public bugs missed",
     "ours": "Findings of our own, which no upstream has confirmed",
+}
+_RESULTS = {
+    "caught": "Caught as the suite stood",
+    "mended": "Caught once its kind was mended",
+    "missed": "Missed",
+    "gpu": "Needs a GPU or the real sampler",
+    "none": "Bears on no gradient: logs, memory, debugging, another trainer",
 }
 
 
@@ -24,11 +31,16 @@ def _code(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
+def _laws(bug: Bug) -> str:
+    laws = ", ".join(_code([law]) + (" (warns)" if law in bug.warns else "") for law in bug.laws)
+    return laws + (f" in {_code(bug.modes)}" if bug.modes else "") + (f" with {_code(bug.set)}" if bug.set else "")
+
+
 def _bugs(bugs: list[Bug]) -> str:
     columns = {
         "Row": [f"[{bug.id}]({bug.link})" if bug.link else bug.id for bug in bugs],
         "Fault": [f"{bug.fault} {bug.note}".strip() for bug in bugs],
-        "Law": [_code(bug.laws) + (f" in {_code(bug.modes)}" if bug.modes else "") for bug in bugs],
+        "Law": [_laws(bug) for bug in bugs],
         "Faulty": [_code(version.split()[0] for version in bug.faulty) or "not run" for bug in bugs],
         "Mended": [_code(version.split()[0] for version in bug.mended) for bug in bugs],
     }
@@ -43,8 +55,12 @@ def _verdict(row: Trainer) -> list[str]:
         _code([row.version]),
         scope,
         "cannot run" if row.cannot_run else _code(fails) or "none",
-        _code([*warns, *row.crashes]),
+        _code([*warns, *row.warns]),
     ]
+
+
+def _drawn(result: str, fixes: list[Fix]) -> list[str]:
+    return [result, str(len(fixes)), "<br>".join(f"{fix.trainer} `{fix.commit}`: {fix.what}" for fix in fixes)]
 
 
 def render(page: str, record: Record) -> str:
@@ -53,6 +69,8 @@ def render(page: str, record: Record) -> str:
     tables = {status: _bugs(own) for status, own in bugs.items()}
     tables["counts"] = _table(["Kind", "Count"], [(_KINDS[status], str(len(own))) for status, own in bugs.items()])
     tables["verdicts"] = _table(["Version", "Laws", "Fails", "Warns"], map(_verdict, record.trainer))
+    drawn = [[fix for fix in record.fix if fix.result == result] for result in _RESULTS]
+    tables["drawn"] = _table(["Result", "Count", "Fixes"], map(_drawn, _RESULTS.values(), drawn))
     for name, table in tables.items():
         before, _, after = re.split(rf"(?s)<!-- {name} -->\n(.*?)<!-- end -->", page)
         page = f"{before}<!-- {name} -->\n\n{table}\n<!-- end -->{after}"

@@ -11,7 +11,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_PART = r"([A-Za-z][\w-]*==[\w.]+|[A-Za-z]\w*-[0-9a-f]{7})"
+_PART = r"([A-Za-z][\w-]*==[\w.]+|[A-Za-z][\w-]*-[0-9a-f]{7})"
 # Releases as NAME==VERSION and at most one checkout as REPOSITORY-COMMIT, separated by spaces.
 Version = Annotated[str, Field(pattern=rf"^{_PART}( {_PART})*$")]
 
@@ -21,11 +21,15 @@ class Row(BaseModel):
 
     id: str = Field(pattern=r"^[a-z0-9.-]+$")
     adapter: str
+    """A shipped name, or FILE.py:CLASS of an adapter that only the record needs, in adapters/."""
     modes: tuple[str, ...] = ()
     """Where other modes have other faults, or only cost time. All, if none."""
     set: tuple[str, ...] = ()
+    launch: str = ""
     says: str = ""
     """Words of the failure or the error, which tell this fault from another under the same law."""
+    warns: tuple[str, ...] = ()
+    """Must-laws that only warn, because nothing is harmed in silence: a crash where a refusal was due, for one."""
 
 
 class Run(NamedTuple):
@@ -36,8 +40,7 @@ class Run(NamedTuple):
     broken: tuple[str, ...] = ()
     """Must-laws that fail and should-laws that warn. Every other selected law holds."""
     cannot_run: bool = False
-    crashes: tuple[str, ...] = ()
-    """Must-laws that only warn, because the trainer crashes where it could refuse."""
+    warns: tuple[str, ...] = ()
 
     @property
     def releases(self) -> list[str]:
@@ -65,11 +68,13 @@ class Bug(Row):
             raise ValueError("a bug counts as caught if it has a mended side, and only then")
         if not (self.note if self.status == "missed" else self.faulty):
             raise ValueError("a miss needs a note that says why, and any other row a faulty side")
+        if not set(self.warns) <= set(self.laws):
+            raise ValueError("what warns must be among the row's laws")
         return self
 
     def runs(self) -> list[Run]:
         broken = () if self.status == "missed" else self.laws
-        return [Run(self, "faulty", version, self.laws, broken) for version in self.faulty] + [
+        return [Run(self, "faulty", version, self.laws, broken, warns=self.warns) for version in self.faulty] + [
             Run(self, "mended", version, self.laws) for version in self.mended
         ]
 
@@ -81,10 +86,18 @@ class Trainer(Row):
     select: tuple[str, ...] = ()
     broken: tuple[str, ...] = ()
     cannot_run: bool = False
-    crashes: tuple[str, ...] = ()
 
     def runs(self) -> list[Run]:
-        return [Run(self, "whole", self.version, self.select, self.broken, self.cannot_run, self.crashes)]
+        return [Run(self, "whole", self.version, self.select, self.broken, self.cannot_run, self.warns)]
+
+
+class Fix(BaseModel):
+    """One that was drawn from a trainer's history, whatever it is about."""
+
+    trainer: str
+    commit: str = Field(pattern=r"^[0-9a-f]{7}$")
+    result: Literal["none", "gpu", "missed", "mended", "caught"]
+    what: str
 
 
 class Record(BaseModel):
@@ -92,6 +105,7 @@ class Record(BaseModel):
 
     bug: list[Bug] = []
     trainer: list[Trainer] = []
+    fix: list[Fix] = []
 
     @property
     def rows(self) -> list[Bug | Trainer]:
@@ -99,5 +113,7 @@ class Record(BaseModel):
 
 
 def load() -> Record:
-    file = Path(__file__).with_name("record.toml")
-    return Record.model_validate(tomllib.loads(file.read_text(encoding="utf-8")))
+    record, drawn = (
+        Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("record.toml", "drawn.toml")
+    )
+    return Record.model_validate(tomllib.loads(record) | tomllib.loads(drawn))

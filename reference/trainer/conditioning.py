@@ -23,7 +23,21 @@ def _shapes(texts: list[Text]) -> dict[str, Any]:
     return {"img_shapes": [[text.image_shape] for text in texts], **lengths}
 
 
+def _with_pooled(texts: list[Text]) -> dict[str, Any]:
+    """SD3's texts all have one length, and its model takes neither a mask nor a shape."""
+    pooled = [text.pooled for text in texts if text.pooled is not None]
+    embeds = [text.embeds for text in texts]
+    return {"encoder_hidden_states": torch.stack(embeds), "pooled_projections": torch.stack(pooled)}
+
+
+def model_time(text: Text, timesteps: torch.Tensor, num_train_timesteps: int) -> torch.Tensor:
+    """QwenImage's time runs from 1 to 0, and SD3's is the scheduler's own."""
+    return timesteps / num_train_timesteps if text.pooled is None else timesteps
+
+
 def collate(texts: list[Text]) -> dict[str, Any]:
+    if texts[0].pooled is not None:
+        return _with_pooled(texts)
     if len({text.image_shape for text in texts}) > 1:
         raise ValueError("one micro-batch cannot mix image shapes: the model takes the first for all")
     embeds = pad_sequence([text.embeds[: text.length] for text in texts], batch_first=True)
@@ -34,5 +48,7 @@ def collate(texts: list[Text]) -> dict[str, Any]:
 
 def expand(text: Text, copies: int) -> dict[str, Any]:
     """For a micro-batch of one sample: no copy and no mask."""
+    if text.pooled is not None:
+        return {name: one.expand(copies, *one.shape[1:]) for name, one in _with_pooled([text]).items()}
     tokens = text.embeds[: text.length]
     return {"encoder_hidden_states": tokens.expand(copies, -1, -1), **_shapes([text] * copies)}

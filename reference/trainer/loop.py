@@ -1,16 +1,17 @@
 """The training loop of one rank."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from trainconform.contract.data import Job, Payload, SdeStep, Text
-from trainconform.reference.trainer import conditioning, guidance, ranks, sde
+from trainconform.reference.trainer import conditioning, guidance, lora, ranks, sde
 from trainconform.reference.trainer.pairs import TrainPair, scheduler_table
 from trainconform.reference.trainer.schedule import schedule
 
 
-def train(job: Job, shard: Payload[TrainPair]) -> None:
+def train(job: Job, shard: Payload[TrainPair], kl_beta: float = 0.0, max_grad_norm: float | None = None) -> None:
     timesteps, sigmas = (table.to(job.device) for table in scheduler_table(shard, job.num_train_timesteps))
     pairs_per_step, extra = divmod(len(shard.pairs), job.steps)
     plan = schedule(pairs_per_step, job.steps, job.micro_batch_size)
@@ -19,12 +20,16 @@ def train(job: Job, shard: Payload[TrainPair]) -> None:
         job.optimizer.zero_grad()
         for indices in step:
             batch = [shard.pairs[index] for index in indices]
-            losses = _losses(job, batch, timesteps, sigmas)
+            losses = _losses(job, batch, timesteps, sigmas, kl_beta)
             (losses.sum() / pairs_per_step).backward()
+        if max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(job.model.parameters(), max_grad_norm)
         job.optimizer.step()
 
 
-def _losses(job: Job, batch: list[TrainPair], timesteps: torch.Tensor, sigmas: torch.Tensor) -> torch.Tensor:
+def _losses(
+    job: Job, batch: list[TrainPair], timesteps: torch.Tensor, sigmas: torch.Tensor, kl_beta: float
+) -> torch.Tensor:
     latent = torch.stack([pair.latent for pair in batch]).to(job.device)
     next_latent = torch.stack([pair.next_latent for pair in batch]).to(job.device)
     old_log_prob = torch.stack([pair.old_log_prob for pair in batch]).to(job.device)
@@ -35,11 +40,17 @@ def _losses(job: Job, batch: list[TrainPair], timesteps: torch.Tensor, sigmas: t
     step = SdeStep(timesteps, sigmas, [pair.step for pair in batch], latent, velocity, job.noise_level)
     ratio = torch.exp(sde.log_prob(step, next_latent) - old_log_prob)
     clipped = ratio.clamp(1 - job.clip_range, 1 + job.clip_range)
-    return -torch.minimum(advantage * ratio, advantage * clipped)
+    losses = -torch.minimum(advantage * ratio, advantage * clipped)
+    if not kl_beta:
+        return losses
+    with torch.no_grad(), lora.switched_off(job.model):
+        base = replace(step, velocity=_guided_velocity(job, batch, latent).float())
+    return losses + kl_beta * sde.divergence(step, base)
 
 
 def _guided_velocity(job: Job, batch: list[TrainPair], latent: torch.Tensor) -> torch.Tensor:
-    time = torch.stack([pair.timestep for pair in batch]).to(job.device) / job.num_train_timesteps
+    timesteps = torch.stack([pair.timestep for pair in batch]).to(job.device)
+    time = conditioning.model_time(batch[0].positive, timesteps, job.num_train_timesteps)
     positives = [pair.positive for pair in batch]
     scale = job.guidance_scale if job.true_cfg_scale is None else job.true_cfg_scale
     if scale <= 1:
@@ -48,7 +59,7 @@ def _guided_velocity(job: Job, batch: list[TrainPair], latent: torch.Tensor) -> 
     if len(negatives) < len(batch):
         raise ValueError("guidance needs a negative prompt for every sample")
     if job.joint_guidance:
-        both = _forward(job, latent.repeat(2, 1, 1), time.repeat(2), positives + negatives)
+        both = _forward(job, torch.cat([latent, latent]), time.repeat(2), positives + negatives)
         positive, negative = both.chunk(2)
     else:
         positive, negative = _forward(job, latent, time, positives), _forward(job, latent, time, negatives)

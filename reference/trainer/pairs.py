@@ -55,7 +55,8 @@ def scheduler_table(payload: Payload[Item], num_train_timesteps: int) -> tuple[t
         raise ValueError("the payload has no timesteps")
     if payload.sigmas is not None:
         return payload.timesteps, payload.sigmas
-    return payload.timesteps, torch.nn.functional.pad(payload.timesteps / num_train_timesteps, (0, 1))
+    sigmas = payload.timesteps / num_train_timesteps
+    return payload.timesteps, sigmas if sigmas[-1] == 0 else torch.nn.functional.pad(sigmas, (0, 1))
 
 
 def split(payload: Payload[Item], ranks: int) -> list[Payload[Item]]:

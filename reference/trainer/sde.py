@@ -1,15 +1,16 @@
 """The flow SDE, for a batch whose rows are at different steps."""
 
 import torch
-from torch.distributions import Normal
+from torch.distributions import Normal, kl_divergence
 
 from trainconform.contract.data import SdeStep
 
 
 def _next_latent(step: SdeStep) -> Normal:
     at = torch.tensor(step.steps, device=step.sigmas.device)
-    sigma = step.sigmas[at].view(-1, 1, 1)
-    dt = step.sigmas[at + 1].view(-1, 1, 1) - sigma
+    by_row = (-1,) + (1,) * (step.latent.ndim - 1)
+    sigma = step.sigmas[at].view(by_row)
+    dt = step.sigmas[at + 1].view(by_row) - sigma
     # At sigma 1 the variance has a pole, so the next sigma of the table stands in.
     below_one = torch.where(sigma == 1, step.sigmas[1], sigma)
     variance = step.noise_level**2 * sigma / (1 - below_one)
@@ -20,7 +21,11 @@ def _next_latent(step: SdeStep) -> Normal:
 
 def log_prob(step: SdeStep, next_latent: torch.Tensor) -> torch.Tensor:
     each: torch.Tensor = _next_latent(step).log_prob(next_latent)
-    return each.mean(dim=(1, 2))
+    return each.mean(dim=tuple(range(1, each.ndim)))
+
+
+def divergence(step: SdeStep, base: SdeStep) -> torch.Tensor:
+    return kl_divergence(_next_latent(step), _next_latent(base)).flatten(1).mean(1)
 
 
 def sample(step: SdeStep) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,11 +1,25 @@
 """The shipped adapters, to subclass or to return from a `trainer` fixture."""
 
+from trainconform.fixtures.adapters.dance_grpo import DanceGrpo
 from trainconform.fixtures.adapters.fastvideo import FastVideo
+from trainconform.fixtures.adapters.flow_factory import FlowFactory
 from trainconform.fixtures.adapters.flow_grpo import FlowGrpo
+from trainconform.fixtures.adapters.miles import Miles
 from trainconform.fixtures.adapters.miles_diffusion import MilesDiffusion
 from trainconform.fixtures.adapters.reference import Reference
 from trainconform.fixtures.adapters.slime import Slime
 from trainconform.fixtures.adapters.trl import Trl
 from trainconform.fixtures.adapters.verl import Verl
 
-__all__ = ["FastVideo", "FlowGrpo", "MilesDiffusion", "Reference", "Slime", "Trl", "Verl"]
+__all__ = [
+    "DanceGrpo",
+    "FastVideo",
+    "FlowFactory",
+    "FlowGrpo",
+    "Miles",
+    "MilesDiffusion",
+    "Reference",
+    "Slime",
+    "Trl",
+    "Verl",
+]

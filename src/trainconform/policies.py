@@ -2,28 +2,38 @@
 
 from trainconform.contract.policies import (
     Advantages,
+    Conditioning,
     Flatten,
+    Gradient,
     Guidance,
+    Launch,
+    Objective,
     Packing,
     Policy,
     Prompts,
     Ranks,
     Schedule,
     Sde,
+    Sigmas,
     Split,
     Tokens,
 )
 
 __all__ = [
     "Advantages",
+    "Conditioning",
     "Flatten",
+    "Gradient",
     "Guidance",
+    "Launch",
+    "Objective",
     "Packing",
     "Policy",
     "Prompts",
     "Ranks",
     "Schedule",
     "Sde",
+    "Sigmas",
     "Split",
     "Tokens",
 ]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trainconform.contract.data import (
         Completion,
         Job,
+        ObjectiveJob,
         Pair,
         PairId,
         Payload,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
         Text,
         TokenJob,
     )
+    from trainconform.contract.launcher import Launcher
 
 
 class Flatten(Protocol):
@@ -52,7 +54,7 @@ class Schedule(Protocol):
 
 class Conditioning(Protocol):
     def collate(self, texts: list[Text]) -> Mapping[str, Any]:
-        """The conditioning keyword arguments of the QwenImage model, for one micro-batch."""
+        """The conditioning keyword arguments of the mode's model family, for one micro-batch."""
 
 
 class Expand(Protocol):
@@ -129,3 +131,21 @@ class Tokens(Protocol):
 
         The loop may reorder the completions: the model sees which of them each step trains on.
         """
+
+
+class Objective(Protocol):
+    """Runs on each rank, as `Tokens` does."""
+
+    def offers(self, options: frozenset[str], /) -> bool:
+        """Whether the trainer can train with these options together. False for a name that you do not know."""
+
+    def train_objective(self, job: ObjectiveJob, completions: list[Completion]) -> None:
+        """Run the trainer from this rank's rewards to its last optimizer step, under `job.recipe`.
+
+        Over the ranks in order, each `job.recipe.group_size` rollouts answer one prompt.
+        """
+
+
+class Launch(Protocol):
+    def launcher(self) -> Launcher:
+        """Where the trainer's launches are, and what their options mean."""

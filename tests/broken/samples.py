@@ -14,6 +14,8 @@ SHUFFLED_REPEATS = (
     "            yield [(self._epoch, prompt) for prompt in repeated[self._rank :: self._ranks]]",
 )
 OWN_RNG = 'random.Random(f"{self._seed}/{self._epoch}")'
+NO_DATA_GUARD = ("prompts", "if prompts < ranks * self._groups:", "if False:")
+SLICED = ("prompts", "self._ranks * self._groups)", "self._prompts)[: self._ranks * self._groups]")
 
 FAULTS = [
     fault("bins never split", "packing.equal-counts", ("packing", "        _split_to_align(bins, align)\n", "")),
@@ -67,7 +69,7 @@ FAULTS = [
     fault("epoch not in the seed", "prompts.varies", ("prompts", OWN_RNG, "random.Random(self._seed)")),
     fault("seed ignored", "prompts.varies", ("prompts", OWN_RNG, "random.Random(self._epoch)")),
     fault("groups cut short", "prompts.guards", ("prompts", "if batch_size % repeats:", "if False:")),
-    fault("short data unchecked", "prompts.guards", ("prompts", "if prompts < ranks * self._groups:", "if False:")),
+    fault("short data unchecked", "prompts.guards", NO_DATA_GUARD, SLICED),
     fault("no epoch tags", "prompts.prefetch", ("prompts", "(self._epoch, prompt)", "prompt")),
     fault("population std", "advantages.oracle", ("advantages", "(count - 1).clamp(min=1)", "count")),
     fault("eps under the root", "advantages.oracle", ("advantages", "(std + _EPS)", "(std**2 + _EPS**2).sqrt()")),

@@ -1,4 +1,7 @@
-from tests.honest import data, model, packed
+from importlib import import_module
+
+from tests.honest import packed
+from tests.honest.model import Habits
 from trainconform import Adapter, Pair, Payload, policies
 
 OTHER_POLICIES = [
@@ -23,9 +26,17 @@ class Honest(Adapter):
         *("packing", "prompts", "advantages", "ranks"),
     )
 
-    def __init__(self, declared=OTHER_POLICIES, habits=None):
-        self.policies, self.habits = declared, habits or model.Habits()
+    # By name, so that a subclass with other `packages` certifies an edited copy of the trainer.
+    data = property(lambda self: import_module(f"{self.packages[0]}.data"))
+    model = property(lambda self: import_module(f"{self.packages[0]}.model"))
+
+    def __init__(self, declared=OTHER_POLICIES, habits=None, source=None):
+        super().__init__(source)
+        self.policies, self.habits = declared, habits or Habits()
         self.chosen = {contract: self.policies_for(contract)[0] for contract in self.contracts}
+
+    def _pairs(self, rollouts):
+        return self.data.flatten(rollouts, self.chosen["flatten"], self.chosen["sigmas"])
 
     def flatten(self, rollouts):
         def pair(rollout, step, table):
@@ -40,53 +51,58 @@ class Honest(Adapter):
                 tuple(table[step : step + 2].tolist()),
             )
 
-        pairs = [pair(**own) for own in data.flatten(rollouts, self.chosen["flatten"])]
+        pairs = [pair(**own) for own in self._pairs(rollouts)]
         return Payload(pairs, rollouts[0].timesteps, rollouts[0].sigmas)
 
     def sigmas(self, timesteps, sigmas, num_train_timesteps):
-        return timesteps, data.sigmas(timesteps, sigmas, num_train_timesteps)
+        return timesteps, self.data.sigmas(timesteps, sigmas, num_train_timesteps, self.chosen["sigmas"])
 
     def split(self, payload, ranks):
-        shards = data.split(payload.pairs, ranks, self.chosen["split"])
-        return [Payload(pairs, payload.timesteps, payload.sigmas) for pairs in shards]
+        shards = self.data.split(payload.pairs, ranks, self.chosen["split"], lambda pair: pair.length)
+        tables = (payload.timesteps, payload.sigmas) if self.chosen["split"].carries_schedule else (None, None)
+        return [Payload(pairs, *tables) for pairs in shards]
 
     def schedule(self, pairs_per_step, steps, micro_batch_size):
-        return data.schedule(pairs_per_step, steps, micro_batch_size, self.chosen["schedule"])
+        return self.data.schedule(pairs_per_step, steps, micro_batch_size, self.chosen["schedule"])
 
     def collate(self, texts):
-        return model.collate(texts, self.habits)
+        return self.model.collate(texts, self.habits)
 
     def combine(self, *arguments):
-        return model.combine(*arguments, self.chosen["guidance"])
+        return self.model.combine(*arguments, self.chosen["guidance"])
 
     def log_prob(self, step, next_latent):
+        table = self.data.sigmas(step.timesteps, step.sigmas, 1000, self.chosen["sigmas"])
         rows = zip(step.latent, step.velocity, next_latent, step.steps, strict=True)
         scores = [
-            model.log_prob(x, v, y, step.sigmas, at, step.noise_level, self.chosen["sde"], self.habits)
+            self.model.log_prob(x, v, y, table, at, step.noise_level, self.chosen["sde"], self.habits)
             for x, v, y, at in rows
         ]
         return next_latent.new_tensor([score.item() for score in scores])
 
     def dispatch(self, rollouts, ranks):
-        return data.split(data.flatten(rollouts, self.chosen["flatten"]), ranks, self.chosen["split"])
+        units = self.data.units(self._pairs(rollouts), self.chosen["gradient"])
+        return self.data.split(units, ranks, self.chosen["split"], lambda unit: unit[0]["rollout"].positive.length)
 
     def train(self, job, shard):
-        model.train(job, shard, self.chosen, self.habits)
+        if job.rollout == 0:
+            job.kept["actor"] = self.model.Actor(self.chosen, self.habits)
+        job.kept["actor"].train(job, shard)
 
     def fully_shard(self, module, mesh, forward_dtype):
-        return model.shard(module, mesh)
+        return self.model.shard(module, mesh)
 
     def pack(self, case):
-        return data.pack(case, self.chosen["packing"])
+        return self.data.pack(case, self.chosen["packing"])
 
     def pack_rank(self, case, lengths):
-        return data.pack_rank(case, lengths, self.chosen["packing"])
+        return self.data.pack_rank(case, lengths, self.chosen["packing"])
 
     def sampler(self, case, rank):
-        return data.PassSampler(case, rank, self.chosen["prompts"])
+        return self.data.PassSampler(case, rank, self.chosen["prompts"])
 
     def advantages(self, rewards, groups, group_size):
-        return data.advantages(rewards, groups, group_size, self.chosen["advantages"])
+        return self.data.advantages(rewards, groups, group_size, self.chosen["advantages"])
 
 
 class Packed(Adapter):

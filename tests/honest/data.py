@@ -1,5 +1,6 @@
 """The model-free half. It keeps columns where the reference keeps rows, and uses `warnings` and `assert`."""
 
+import itertools
 import math
 import random
 import statistics
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 
-def flatten(rollouts, policy):
+def flatten(rollouts, policy, of_sigmas):
     """Each pair keeps its own two sigmas, so mixed schedules are right and need no refusal."""
     assert rollouts, "no rollouts"
     pairs = []
@@ -18,25 +19,42 @@ def flatten(rollouts, policy):
         assert rollout.steps is not None or policy.no_selection == "all-steps", "no selection"
         steps = sorted(range(count) if rollout.steps is None else rollout.steps)
         assert set(steps) <= set(range(count)), "no such step"
-        table = sigmas(rollout.timesteps, rollout.sigmas, 1000)
+        table = sigmas(rollout.timesteps, rollout.sigmas, 1000, of_sigmas)
         pairs += [{"rollout": rollout, "step": step, "table": table} for step in steps]
     assert pairs, "no pairs"
     return pairs
 
 
-def sigmas(timesteps, stored, scale):
+def sigmas(timesteps, stored, scale, policy):
     assert timesteps is not None, "no timesteps"
-    return torch.cat([timesteps * (1 / scale), torch.zeros(1)]) if stored is None else stored
+    assert stored is not None or policy.absent == "fallback", "no sigmas"
+    if stored is None or policy.source == "timesteps":
+        return torch.cat([timesteps[timesteps > 0] * (1 / scale), torch.zeros(1)])
+    return stored
 
 
-def split(items, ranks, policy):
-    assert 0 < ranks <= len(items), "too few pairs"
-    if extra := len(items) % ranks:
-        assert policy.remainder == "drop", "uneven"
+def units(pairs, policy):
+    """What shards, steps and micro-batches are made of: lists of pairs."""
+    if policy.unit == "pairs":
+        return [[pair] for pair in pairs]
+    samples = [list(own) for _, own in itertools.groupby(pairs, lambda pair: id(pair["rollout"]))]
+    assert len(set(map(len, samples))) == 1, "samples of unequal step counts"
+    return samples
+
+
+def split(items, ranks, policy, length):
+    assert ranks > 0 and len(items) >= (1 if policy.remainder == "pad" else ranks), "too few pairs"
+    extra = len(items) % ranks
+    assert not extra or policy.remainder != "refuse", "uneven"
+    if extra and policy.remainder == "drop":
         warnings.warn(f"{extra} pairs dropped", stacklevel=2)
-    places = torch.arange(len(items) - extra)
-    places = places.view(-1, ranks).T if policy.layout == "strided" else places.view(ranks, -1)
-    return [[items[place] for place in row] for row in places.tolist()]
+        items = items[:-extra]
+    if extra and policy.remainder == "pad":
+        items = list(itertools.islice(itertools.cycle(items), len(items) + ranks - extra))
+    if policy.layout == "contiguous":
+        return [[items[place] for place in part.tolist()] for part in torch.arange(len(items)).tensor_split(ranks)]
+    dealt = sorted(items, key=length) if policy.layout == "any" else items
+    return [dealt[rank::ranks] for rank in range(ranks)]
 
 
 def schedule(per_step, steps, size, policy):
@@ -114,18 +132,27 @@ class PassSampler:
     """It has no `set_epoch`: each pass over it is an epoch."""
 
     def __init__(self, case, rank, policy):
+        assert case.repeats >= policy.min_repeats, "too few repeats"
         whole = case.batch_size * (1 if policy.placement == "one-rank" else case.ranks)
-        assert case.repeats >= policy.min_repeats and whole % case.repeats == 0, "bad repeats"
-        assert case.prompts * case.repeats >= case.ranks * case.batch_size, "too few prompts"
-        self.case, self.rank, self.policy, self.random = case, rank, policy, random.Random(case.seed)
+        batches = next(count for count in itertools.count(1) if count * whole % case.repeats == 0)
+        assert batches == 1 or policy.span == "batches", "a group does not fit"
+        self.each = batches * case.batch_size
+        self.groups = self.each * case.ranks // case.repeats
+        assert case.prompts >= self.groups, "too few prompts"
+        self.case, self.rank, self.policy, self.random, self.left = case, rank, policy, random.Random(case.seed), []
 
     def __iter__(self):
-        case, order = self.case, list(range(self.case.prompts))
-        self.random.shuffle(order)
-        rows = [order[row // case.repeats] for row in range(case.ranks * case.batch_size)]
+        case = self.case
+        if len(self.left) < self.groups:
+            order = self.random.sample(range(case.prompts), case.prompts)
+            self.left = self.left + order if self.policy.at_end == "wrap" else order
+        chosen, self.left = self.left[: self.groups], self.left[self.groups :]
+        rows = [prompt for prompt in chosen for _ in range(case.repeats)]
         if self.policy.placement == "scattered":
             self.random.shuffle(rows)
-        yield rows[self.rank * case.batch_size :][: case.batch_size]
+        own = rows[self.rank * self.each :][: self.each]
+        for first in range(0, self.each, case.batch_size):
+            yield own[first : first + case.batch_size]
 
 
 def advantages(rewards, groups, size, policy):
@@ -138,5 +165,6 @@ def advantages(rewards, groups, size, policy):
         own = [r for r, g in zip(rewards, groups, strict=True) if g == group]
         spread = own if policy.std_scope == "group" else rewards
         std = (statistics.stdev if policy.std == "sample" and len(spread) > 1 else statistics.pstdev)(spread)
-        result.append((reward - statistics.mean(own)) / (1 if policy.std == "none" else std + policy.eps))
+        safe = {"added": std + policy.eps, "floor": max(std, policy.eps), "under-root": (std**2 + policy.eps) ** 0.5}
+        result.append((reward - statistics.mean(own)) / (1 if policy.std == "none" else safe[policy.eps_form]))
     return result

@@ -1,10 +1,12 @@
 """The half that uses the model. `Habits` are ways in which honest trainers round differently."""
 
 import math
+import random
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.honest import data
@@ -41,7 +43,8 @@ def combine(positive, negative, guidance_scale, true_cfg_scale, policy):
 
 def log_prob(x, v, y, table, step, level, policy, habits):
     """For one row, with the mean as a·x + b·v."""
-    x, v, y = (tensor.to(habits.sde_dtype) for tensor in (x, v, y))
+    if policy.inputs == "any":
+        x, v, y = (tensor.to(habits.sde_dtype) for tensor in (x, v, y))
     now, then = table[step].item(), table[step + 1].item()
     if policy.kernel == "cps":
         keep = then * math.cos(level * math.pi / 2)
@@ -65,7 +68,7 @@ def _velocity(job, pairs, policy, habits):
         return dict(zip(sides, out.split(len(pairs)), strict=True))
 
     scale = job.guidance_scale if job.true_cfg_scale is None else job.true_cfg_scale
-    if scale <= policy.guides_above or scale == 1:
+    if policy.guides_above == "never" or scale <= policy.guides_above or scale == 1:
         return forward(["positive"])["positive"]
     if job.joint_guidance:
         sides = forward(["negative", "positive"] if policy.joint_order == "neg-pos" else ["positive", "negative"])
@@ -77,28 +80,51 @@ def _velocity(job, pairs, policy, habits):
 def _loss(job, pair, v, policy, habits):
     rollout, step = pair["rollout"], pair["step"]
     x, y = rollout.latents[step : step + 2]
+    if policy.inputs == "fp32":
+        v = v.float()
     ratio = (log_prob(x, v, y, pair["table"], step, job.noise_level, policy, habits) - rollout.log_probs[step]).exp()
     advantage = math.copysign(min(abs(rollout.advantage), job.advantage_limit), rollout.advantage)
     bounded = ratio.clamp(max=1 + job.clip_range) if advantage > 0 else ratio.clamp(min=1 - job.clip_range)
     return -advantage * bounded
 
 
-def train(job, pairs, policies, habits):
-    """Accumulates sums, and divides the gradients at the end. It has no count guard."""
-    assert len(pairs) % job.steps == 0, "uneven steps"
-    per_step = len(pairs) // job.steps
-    for step in data.schedule(per_step, job.steps, job.micro_batch_size, policies["schedule"]):
-        size = habits.own_size or job.micro_batch_size
-        batches = [batch[at : at + size] for batch in step for at in range(0, len(batch), size)]
-        for batch in [batch[::-1] for batch in batches[::-1]] if habits.backwards else batches:
-            own = [pairs[index] for index in batch]
-            rows = zip(own, _velocity(job, own, policies["guidance"], habits), strict=True)
-            sum(_loss(job, pair, v, policies["sde"], habits) for pair, v in rows).backward()
+class Actor:
+    """Lives from rollout to rollout. Accumulates sums, and divides the gradients at the end. It has no count guard."""
+
+    def __init__(self, policies, habits):
+        self.policies, self.habits, self.random = policies, habits, random.Random(dist.get_rank())
+
+    def train(self, job, units):
+        assert len(units) % job.steps == 0, "uneven steps"
+        if self.policies["gradient"].order == "any":
+            units = self.random.sample(units, len(units))
+        for step in data.schedule(len(units) // job.steps, job.steps, job.micro_batch_size, self.policies["schedule"]):
+            size = self.habits.own_size or job.micro_batch_size
+            parts = [
+                [units[at] for at in batch[first:][:size]] for batch in step for first in range(0, len(batch), size)
+            ]
+            # Samples go through the model one denoising step at a time.
+            batches = [column for part in parts for column in zip(*part, strict=True)]
+            self._step(job, [batch[::-1] for batch in batches[::-1]] if self.habits.backwards else batches)
+
+    def _step(self, job, batches):
+        counts = [(len(batches), sum(map(len, batches)))] * dist.get_world_size()
+        if self.policies["split"].remainder == "uneven":
+            dist.all_gather_object(counts, counts[0])
+        for batch in batches:
+            self._summed_loss(job, batch).backward()
+        # A rank with a smaller shard keeps the others company.
+        for _ in range(max(counts)[0] - len(batches)):
+            (0 * self._summed_loss(job, batches[0])).backward()
         for parameter in job.model.parameters():
             if parameter.grad is not None:
-                parameter.grad /= per_step
+                parameter.grad /= sum(pairs for _, pairs in counts) / len(counts)
         job.optimizer.step()
         job.optimizer.zero_grad()
+
+    def _summed_loss(self, job, batch):
+        rows = zip(batch, _velocity(job, batch, self.policies["guidance"], self.habits), strict=True)
+        return sum(_loss(job, pair, v, self.policies["sde"], self.habits) for pair, v in rows)
 
 
 def shard(model, mesh):

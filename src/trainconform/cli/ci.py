@@ -1,28 +1,24 @@
 """`trainconform ci`"""
 
-import json
 import os
 import re
 import sys
 from argparse import Namespace
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from trainconform.cli import miles_runner
+from trainconform.cli import miles_runner, requirements
 from trainconform.cli.scaffold import render, write_files
 from trainconform.contract.errors import UsageError
-from trainconform.contract.version import VERSION
 from trainconform.reports.terminal import Terminal
-from trainconform.runner.identity import libraries
-from trainconform.runner.journal import Order
-from trainconform.runner.settings import Settings, SettingsFile, settings_above
+from trainconform.runner.journal import Loaded, Order
+from trainconform.runner.settings import Settings, settings_above
 from trainconform.runner.stages import stages
 from trainconform.runner.supervisor import load_in_child
 from trainconform.runner.target import Target, choose_target, existing_folder
 
 _SET_UP_MINUTES = 20
+_INCLUDED = ".gitlab/conformance.yml"
 
 
 @dataclass(frozen=True)
@@ -43,20 +39,13 @@ class _Job:
 
 def _trainer_options(target: Target, settings: Settings, fork: Path) -> list[str]:
     """Always explicit: were the settings deleted, a bare run would certify the reference trainer and pass."""
-    if target.adapter == "reference" and settings.adapter is None:
-        raise UsageError(f"{fork} is no known trainer and has no settings; run `trainconform init` there first")
     if target.source is None:
         return [f"--adapter={settings.adapter}"]
     return [f"--source={os.path.relpath(target.source, fork)}"]
 
 
-def _jobs(fork: Path, file: SettingsFile | None) -> list[_Job]:
-    settings = file.load() if file else Settings()
-    target = choose_target(None, None, settings, fork)
+def _jobs(fork: Path, settings: Settings, target: Target, loaded: Loaded) -> list[_Job]:
     options = _trainer_options(target, settings, fork)
-    loaded = load_in_child(Order(target=target, laws=[], stand_ins=settings.stand_ins))
-    if loaded.error:
-        raise UsageError(loaded.error)
     jobs: dict[str, _Job] = {}
     # A stage of which the trainer claims nothing would be an empty selection, which is an error.
     for stage in stages(settings).values():
@@ -68,24 +57,6 @@ def _jobs(fork: Path, file: SettingsFile | None) -> list[_Job]:
             command = ["trainconform", "run", *options, "--stage", stage.name, "--out", out]
             jobs[job] = _Job(stage.name, job, stage.device, stage.labels, stage.seconds(loaded.contracts), command, out)
     return list(jobs.values())
-
-
-def _origin() -> str | None:
-    """The public git URL that this installation came from, without credentials."""
-    for distribution in metadata.distributions(name="trainconform"):
-        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-        url = urlsplit(origin.get("url", ""))
-        if "vcs_info" in origin and url.scheme == "https":
-            public = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
-            return f"trainconform @ git+{public}@{origin['vcs_info']['commit_id']}"
-    return None
-
-
-def _install_command(requirement: str) -> list[str]:
-    """With the versions that are here, since a verdict holds for those."""
-    here = libraries()
-    pins = [f"{name}=={here[name].partition('+')[0]}" for name in ("torch", "diffusers") if name in here]
-    return ["python", "-m", "pip", "install", *pins, requirement]
 
 
 def _miles_files(fork: Path, jobs: list[_Job]) -> dict[str, str]:
@@ -100,36 +71,49 @@ def _miles_files(fork: Path, jobs: list[_Job]) -> dict[str, str]:
     }
 
 
+def _file_for(system: str, fork: Path) -> str:
+    if system == "github":
+        return ".github/workflows/conformance.yml"
+    main_file = fork / ".gitlab-ci.yml"
+    is_the_forks = main_file.exists() and b"`trainconform ci gitlab`" not in main_file.read_bytes()
+    return _INCLUDED if is_the_forks else main_file.name
+
+
 def main(args: Namespace) -> int:
     folder = existing_folder(args.source, Path.cwd())
     file = settings_above(folder)
     fork = file.path.parent if file else folder
-    jobs, requirement = _jobs(fork, file), args.install or _origin()
+    settings = file.load() if file else Settings()
+    target = choose_target(None, None, settings, fork)
+    loaded = load_in_child(Order(target=target, laws=[], stand_ins=settings.stand_ins))
+    if loaded.error:
+        raise UsageError(loaded.error)
+    jobs, requirement = _jobs(fork, settings, target, loaded), args.install or requirements.origin()
+    extras = requirements.extras_for(loaded.adapter_files)
     advice = []
     if args.system == "miles":
         files = _miles_files(fork, jobs)
-        advice.append("Add trainconform to what the fork's CI installs.")
+        advice.append(f"Add {requirements.with_extras('trainconform', extras)} to what the fork's CI installs.")
     else:
-        install = _install_command(requirement or f"trainconform=={VERSION}")
+        if requirement is None:
+            # The name is not ours on PyPI, so to write it would run a stranger's package in the fork's CI.
+            raise UsageError("say where CI gets trainconform, as in --install 'trainconform @ git+https://…'")
         # No quoting keeps GitHub from expanding "${{", or a line break from starting a command.
-        for word in (*install, *jobs[0].command):
+        for word in (requirement, *jobs[0].command):
             if "${{" in word or not word.isprintable():
                 raise UsageError(f"{word!r} cannot be written into a CI file as plain text")
-        text = render(args.system, stages=jobs, install=install, python="{}.{}".format(*sys.version_info))
-        if args.system == "github":
-            files = {".github/workflows/conformance.yml": text}
-        elif (
-            main_file := fork / ".gitlab-ci.yml"
-        ).exists() and b"`trainconform ci gitlab`" not in main_file.read_bytes():
-            files = {".gitlab/conformance.yml": text}
-            advice.append("Add to .gitlab-ci.yml:  include: [{local: .gitlab/conformance.yml}]")
-        else:
-            files = {".gitlab-ci.yml": text}
-        if requirement is None:
-            advice.append(
-                f"It installs trainconform=={VERSION} by name. Unless your package index serves that, "
-                "write it again with --force --install 'trainconform @ git+https://…'."
-            )
+        # The fork's history says nothing of a trainer that is installed, or lies elsewhere.
+        since = all(root.is_relative_to(fork) and "site-packages" not in root.parts for root, _ in loaded.roots)
+        name, python = _file_for(args.system, fork), "{}.{}".format(*sys.version_info)
+        included, versions = name == _INCLUDED, requirements.versions_here(extras)
+        pins = {library: requirements.pin(library, version) for library, version in versions.items()}
+        install = {"requirement": requirements.with_extras(requirement, extras), "pins": pins}
+        files = {name: render(args.system, stages=jobs, since=since, python=python, included=included, **install)}
+        if included:
+            advice.append(f"Add to .gitlab-ci.yml:  include: [{{local: {_INCLUDED}}}]")
+        for library, version in versions.items():
+            if version.is_prerelease:
+                advice.append(f"{library} {version} is no release, so CI installs {pins[library]}.")
     write_files(fork, files, force=args.force)
     for line in advice:
         Terminal().say(line)

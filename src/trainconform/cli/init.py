@@ -3,27 +3,54 @@
 from argparse import Namespace
 from pathlib import Path
 
+from trainconform.cli.pinning import pin
 from trainconform.cli.scaffold import render, write_files
 from trainconform.contract.errors import UsageError
 from trainconform.reports.terminal import Terminal
-from trainconform.runner.settings import settings_above
-from trainconform.runner.target import existing_folder, recognise
+from trainconform.runner.journal import Order
+from trainconform.runner.settings import settings_above, settings_in
+from trainconform.runner.survey import Surveyed, survey_in_child
+from trainconform.runner.target import Target, existing_folder, recognise
 
 _ADAPTER_FILE = "conformance_adapter.py"
 
 
+def _scenarios(found: list[Surveyed]) -> list[dict[str, object]]:
+    """One for each set of sizes."""
+    by_sizes: dict[str, dict[str, object]] = {}
+    for scenario in filter(None, (own.scenario for own in found)):
+        fields = scenario.model_dump(by_alias=True, exclude_unset=True)
+        by_sizes.setdefault(scenario.model_dump_json(exclude={"name"}), fields)
+    return list(by_sizes.values())
+
+
 def main(args: Namespace) -> int:
     folder = existing_folder(args.source, Path.cwd())
+    if not (args.pin and settings_in(folder)) or args.force:
+        _write(folder, force=args.force)
+    file = settings_in(folder)
+    return pin(file) if args.pin and file else 0
+
+
+def _write(folder: Path, *, force: bool) -> None:
     other = None if (folder / "trainconform.toml").exists() else settings_above(folder)
-    if other and (other.path.parent == folder or not args.force):
+    if other and (other.path.parent == folder or not force):
         raise UsageError(f"{other.path} already holds the settings, so nothing was written")
     known = recognise(folder)
-    files = {"trainconform.toml": render("settings", adapter=known or f"{_ADAPTER_FILE}:MyTrainer")}
+    found: list[Surveyed] = []
+    if known:
+        found = survey_in_child(Order(target=Target(adapter=known, source=folder, base=folder), laws=[]))
+    launches = [own.name for own in found if not own.obstacle]
+    settings = render(
+        "settings", adapter=known or f"{_ADAPTER_FILE}:MyTrainer", launches=launches, scenarios=_scenarios(found)
+    )
+    files = {"trainconform.toml": settings}
     if known:
         advice = f"This is a fork of {known}. Next, in it: `trainconform run`, and then `trainconform ci github`."
     else:
         files[_ADAPTER_FILE] = render("adapter", name=folder.name.encode(errors="replace").decode())
         advice = f"No shipped adapter fits this trainer. Next: fill in {_ADAPTER_FILE}, and `trainconform run`."
-    write_files(folder, files, force=args.force)
+    write_files(folder, files, force=force)
+    for own in found:
+        Terminal().say(f"{own.name} is not covered: {own.obstacle}" if own.obstacle else f"Named the launch {own.name}")
     Terminal().say(advice)
-    return 0

@@ -47,6 +47,10 @@ def _add_timeout(command: argparse.ArgumentParser) -> None:
     command.add_argument("--timeout", type=_number(float, 0.1, 86_400), default=60, metavar="SECONDS", help=help_text)
 
 
+def _add_verbose(command: argparse.ArgumentParser) -> None:
+    command.add_argument("-v", "--verbose", action="store_true", help="print warnings and known failures in full")
+
+
 def _add_out(command: argparse.ArgumentParser) -> None:
     command.add_argument("--out", type=Path, default=Path(DEFAULT_OUT), metavar="DIR", help="default: %(default)s")
 
@@ -63,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     run.epilog = "Exit status: 0 conformant or partial, 1 non-conformant, 2 wrong usage, 3 a check gave no answer."
     _add_trainer(run)
     run.add_argument("--select", action="append", metavar="CONTRACT_OR_ID[,...]", help="run only these")
+    run.add_argument("--launch", action="append", metavar="'FILE [ARG ...]'", help="judge this launch, and no other")
     run.add_argument("--stage", metavar="NAME", help="run one CI stage; `trainconform checks` lists them")
+    run.add_argument("--since", metavar="REF", help="also say which lines changed since REF never ran under a law")
     run.add_argument("--device", choices=["cpu", "cuda"], help="where the model checks run (default cpu)")
     run.add_argument("--effort", choices=["quick", "standard", "thorough"], help="how many cases (default standard)")
     run.add_argument("--set", action="append", default=[], metavar="CONTRACT.POLICY=VALUE", help="declare a policy")
@@ -71,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-n", dest="workers", type=_number(int, 0, 64), metavar="WORKERS", help="default: up to 3")
     _add_timeout(run)
     run.add_argument("--strict", action="store_true", help="turn warnings into failures")
+    _add_verbose(run)
     _add_out(run)
 
     replay = command("replay", "run one saved case again")
@@ -83,11 +90,13 @@ def _parser() -> argparse.ArgumentParser:
 
     init = command("init", "write settings, and an adapter if one is needed, into a fork")
     init.add_argument("--source", metavar="DIR", default=".", help="the fork (default: this folder)")
+    init.add_argument("--pin", action="store_true", help="run the checks, and list today's failures as known")
     init.add_argument("--force", action="store_true", help="overwrite files that exist")
 
     report = command("report", "merge stages of one trainer into one certificate, and render it again")
     report.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
     report.add_argument("--format", choices=["text", "markdown", "github"], default="text", help="what to print")
+    _add_verbose(report)
     _add_out(report)
 
     diff = command("diff", "what a change broke, mended or stopped claiming; exit status 1 on a regression")
@@ -97,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     ci = command("ci", "write the CI stages into a fork")
     ci.add_argument("system", choices=["github", "gitlab", "miles"])
     ci.add_argument("--source", metavar="DIR", default=".", help="the fork (default: this folder)")
-    ci.add_argument("--install", metavar="REQUIREMENT", help="how pip gets trainconform (default: as it came here)")
+    ci.add_argument("--install", metavar="REQUIREMENT", help="how pip gets trainconform (default: its git URL)")
     ci.add_argument("--force", action="store_true", help="overwrite files that exist")
     return parser
 

@@ -58,7 +58,7 @@ def main(args: Namespace) -> int:
         stand_ins=saved.stand_ins,
         replay=saved,
     )
-    terminal = Terminal()
+    terminal = Terminal(verbose=True)
     terminal.say(f"Replaying {saved.law} on {Path(order.target.adapter).name}: {case}")
     certification = Certification(order, strict=saved.strict)
     report = certification.run()

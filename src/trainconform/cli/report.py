@@ -30,11 +30,10 @@ def main(args: Namespace) -> int:
     reports = {file: read_report(file) for file in files}
     merged = merge(reports)
     cases = _saved_cases(merged, reports)
-    output.set_aside(args.out)
-    output.prepare(args.out)
-    output.write(args.out, merged, cases)
+    with output.claimed(args.out):
+        output.write(args.out, merged, cases)
     if args.format == "text":
-        Terminal().conclude(merged, args.out)
+        Terminal(verbose=args.verbose).conclude(merged, args.out)
     else:
         print(render_markdown(merged) if args.format == "markdown" else "\n".join(annotations(merged)))
     return EXIT_STATUS[merged.verdict]

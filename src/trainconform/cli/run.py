@@ -6,16 +6,19 @@ from pathlib import Path
 
 from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError, unknown
-from trainconform.fixtures.ranks.launch import torchrun_variables
+from trainconform.fixtures.adapters import SHIPPED
+from trainconform.fixtures.ranks.placement import torchrun_variables
 from trainconform.reports.model import EXIT_STATUS
 from trainconform.reports.terminal import Terminal
 from trainconform.runner import output, torchrun
 from trainconform.runner.certify import Certification
 from trainconform.runner.journal import Order
+from trainconform.runner.known import pinned_laws
 from trainconform.runner.settings import Settings, SettingsFile, checked_policy, find_settings
+from trainconform.runner.since.history import Base, base_of
 from trainconform.runner.stages import select, stages
 from trainconform.runner.supervisor import default_workers
-from trainconform.runner.target import Target, choose_target, existing_folder, recognise
+from trainconform.runner.target import Target, choose_target, existing_folder, located, recognise
 
 
 def _override(assignment: str) -> tuple[str, object]:
@@ -38,10 +41,28 @@ def _settings(args: Namespace, source: Path | None) -> tuple[Settings, SettingsF
     return settings, file
 
 
-def _order(args: Namespace, settings: Settings, target: Target) -> Order:
+def _launches(args: Namespace, settings: Settings, file: SettingsFile | None) -> list[str]:
+    if args.launch or file is None:
+        return [located(text, Path.cwd()) for text in args.launch or ()]
+    return [located(text, file.path.parent) for text in settings.launches]
+
+
+def _selection(args: Namespace) -> list[str]:
+    return list(filter(None, (name.strip() for names in args.select or () for name in names.split(","))))
+
+
+def _base(ref: str | None, target: Target) -> Base | None:
+    if ref is None:
+        return None
+    if target.source is None and target.adapter in SHIPPED:
+        raise UsageError("--since needs the trainer's checkout; name it with --source")
+    return base_of(target.source or target.base.resolve(), ref)
+
+
+def _order(args: Namespace, settings: Settings, target: Target, launches: list[str]) -> Order:
     laws, device, effort = tuple(all_laws().values()), args.device, args.effort
     if args.select is not None:
-        laws = select(filter(None, (name.strip() for names in args.select for name in names.split(","))))
+        laws = select(_selection(args))
     known = stages(settings)
     if args.stage is not None:
         if args.stage not in known:
@@ -52,6 +73,8 @@ def _order(args: Namespace, settings: Settings, target: Target) -> Order:
         laws, device, effort = (tuple(law for law in laws if law in stage.laws), stage.device, effort or stage.effort)
     if not laws:
         raise UsageError("the selection is empty")
+    if args.launch and not any(law.contract == "launch" for law in laws):
+        raise UsageError("--launch names a launch, and the selection leaves out every launch law")
     return Order(
         target=target,
         laws=[law.id for law in laws],
@@ -62,7 +85,10 @@ def _order(args: Namespace, settings: Settings, target: Target) -> Order:
         overrides=settings.policies | dict(map(_override, args.set)),
         stand_ins=settings.stand_ins,
         scenarios=settings.scenarios,
-        launch=torchrun_variables(),
+        launches=launches,
+        torchrun=torchrun_variables(),
+        surveyed=pinned_laws(settings.known()),
+        notes_lines=args.since is not None,
     )
 
 
@@ -77,39 +103,42 @@ def _announcement(order: Order, file: SettingsFile | None) -> str:
 
 
 def main(args: Namespace) -> int:
-    launch = torchrun_variables()
-    leads = launch is None or launch["RANK"] == "0"
+    variables = torchrun_variables()
+    leads = variables is None or variables["RANK"] == "0"
     if leads:
         output.set_aside(args.out)
     source = None if args.source is None else existing_folder(args.source, Path.cwd())
     settings, file = _settings(args, source)
-    order = _order(args, settings, choose_target(args.adapter, source, settings, file.path.parent if file else None))
-    if launch is None:
+    target = choose_target(args.adapter, source, settings, file.path.parent if file else None)
+    order = _order(args, settings, target, _launches(args, settings, file))
+    if variables is None:
         return _certify(args, order, settings, file)
     return (
-        torchrun.lead(launch, lambda: _certify(args, order, settings, file))
+        torchrun.lead(variables, lambda: _certify(args, order, settings, file))
         if leads
-        else torchrun.follow(launch, order)
+        else torchrun.follow(variables, order)
     )
 
 
 def _certify(args: Namespace, order: Order, settings: Settings, file: SettingsFile | None) -> int:
-    output.prepare(args.out)
-    terminal = Terminal()
-    terminal.say(_announcement(order, file))
-    with terminal.progress() as on_progress:
-        certification = Certification(
-            order,
-            workers=default_workers() if args.workers is None else args.workers,
-            strict=args.strict,
-            known_failures=settings.known_failures,
-            drop_warning=settings.drop_warning,
-            on_contract=terminal.contract,
-            on_progress=on_progress,
-        )
-        report = certification.run()
-    report.settings_file = str(file.path) if file else None
-    output.write(args.out, report, certification.cases)
+    terminal, base = Terminal(verbose=args.verbose, asked=_selection(args)), _base(args.since, order.target)
+    with output.claimed(args.out):
+        terminal.say(_announcement(order, file))
+        with terminal.progress() as on_progress:
+            certification = Certification(
+                order,
+                workers=default_workers() if args.workers is None else args.workers,
+                strict=args.strict,
+                known_failures=settings.known(),
+                drop_warning=settings.drop_warning,
+                stage=args.stage,
+                base=base,
+                on_contract=terminal.contract,
+                on_progress=on_progress,
+            )
+            report = certification.run()
+        report.settings_file = str(file.path) if file else None
+        output.write(args.out, report, certification.cases)
     terminal.conclude(report, args.out)
     if certification.interrupted:
         raise KeyboardInterrupt

@@ -27,7 +27,7 @@ class Adapter:
     """Choices that differ from the defaults. Several of one contract, with different `mode`s, are all run."""
 
     packages: Sequence[str] = ()
-    """Importable packages that hold the trainer's code. With a `source`, they must come from it."""
+    """Importable packages or modules that hold the trainer's code. With a `source`, they must come from it."""
 
     stand_ins: Sequence[str] = ()
     """Top-level modules that the trainer imports but the data path never uses."""
@@ -37,6 +37,9 @@ class Adapter:
 
     assumes_cuda: bool = False
     """Whether the trainer names CUDA outright, and so needs the CPU shim."""
+
+    forced_off: Sequence[str] = ()
+    """The trainer's options that the adapter switches off, which the report lists as not covered."""
 
     mode: str = "default"
     """The mode being judged. Set before each call."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     import torch
+
+    from trainconform.contract.token_recipe import TokenRecipe
 
 Item = TypeVar("Item")
 
@@ -21,6 +23,8 @@ class Text:
     length: int
     image_shape: tuple[int, int, int]
     """(frames, height, width) in image tokens."""
+    pooled: torch.Tensor | None = None
+    """(pooled width,), in a family that has such an embedding."""
 
 
 @dataclass
@@ -43,6 +47,8 @@ class Rollout:
     reward: float
     positive: Text
     negative: Text | None
+    exact_times: bool = False
+    """Whether the timesteps are as the model had them, so that a forward in a narrow dtype rounds them no further."""
 
 
 @dataclass
@@ -68,6 +74,11 @@ class PairId(NamedTuple):
     number: int
     sample: int
 
+    @property
+    def length(self) -> int:
+        """In tokens, for a trainer that balances its shards by length."""
+        return 1 + (5 * self.number**2 + 3 * self.number) % 17
+
 
 @dataclass
 class Payload(Generic[Item]):
@@ -91,6 +102,7 @@ class SdeStep:
     latent: torch.Tensor
     """(rows, image tokens, channels)"""
     velocity: torch.Tensor
+    """It and the latent may be in bf16."""
     noise_level: float
 
 
@@ -114,6 +126,10 @@ class Job:
     joint_guidance: bool
     """Whether both sides of guidance go through the model as one batch."""
     num_train_timesteps: int
+    rollout: int = 0
+    """Counts the calls that get this same model and optimizer."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """The same dict in each of those calls. Keep the trainer's actor here, so that its state lives on."""
 
 
 class PlannedStep(NamedTuple):
@@ -135,8 +151,12 @@ class Completion:
     mask: list[bool]
     """Which of `tokens` are trained on. None of a truncated completion's are."""
     log_probs: list[float]
-    """Of `tokens` under the model as it is, so that every ratio is 1."""
+    """Of `tokens` under the model as it is, so that every ratio is 1. In `objective`: the sampler's own."""
     advantage: float
+    """NaN in `objective`, where the trainer works it out."""
+    reward: float = 0.0
+    rollout: int = 0
+    """Its number in the batch. Under `several-rows`, neighbours with one number are the rows of one rollout."""
 
 
 @dataclass
@@ -154,3 +174,17 @@ class TokenJob:
     steps: int
     """Optimizer steps for these completions. Each takes an equal share."""
     micro_batch_size: int
+
+
+@dataclass(kw_only=True)
+class ObjectiveJob(TokenJob):
+    """Here each `step()` of an optimizer moves its model to other weights, which are the same on all ranks."""
+
+    recipe: TokenRecipe
+    """The options to give the trainer. Its sizes count all ranks."""
+    reference_model: torch.nn.Module
+    critic: torch.nn.Module
+    """As `model`, with one logit for each token: its value."""
+    critic_optimizer: torch.optim.Optimizer
+    earlier: Sequence[list[Completion]] = ()
+    """Under `second-batch`, this rank's share of a batch that the same trainer is to train on first."""

@@ -1,4 +1,4 @@
-"""The two ways in which a run ends without judging the trainer."""
+"""The ways in which a run ends without judging the trainer."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,17 @@ class UsageError(Exception):
 
 class CannotRun(Exception):
     """The adapter cannot drive this trainer here. Reported as `error`: neither a pass nor a violation."""
+
+
+class NoAnswer(CannotRun):
+    """The trainer could be driven, and then it hung or its process died."""
+
+
+class SeamMoved(CannotRun):
+    """What the adapter calls is no longer there, or no longer takes what it is given."""
+
+    method = ""
+    """The adapter's, in which it showed."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:

@@ -20,6 +20,10 @@ class Law:
     """Where its trials come from."""
     unless: Callable[[Any], str | None]
     """Why a declared policy or an absent optional method rules the law out, if one does."""
+    presupposes: tuple[str, ...] = ()
+    """Laws whose breach would break this one too."""
+    narrows: str | None = None
+    """The law of which this one is a special case, on the same trials."""
 
     @property
     def contract(self) -> str:

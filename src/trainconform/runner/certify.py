@@ -1,22 +1,33 @@
 """One run, from an order to a report."""
 
+import shlex
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from pathlib import Path
 
 from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError
 from trainconform.contract.laws import Law
 from trainconform.contract.policies import CONTRACTS
 from trainconform.fixtures.engine.examination import device_of
-from trainconform.fixtures.engine.results import Finding, Sweep, blank_check, conclude
+from trainconform.fixtures.engine.results import ALL_MODES, Finding, Known, Sweep, blank_check, conclude
+from trainconform.fixtures.scripts.options import hidden, secrets_in
 from trainconform.reports.base import plain
-from trainconform.reports.model import Check, Report, SavedCase, ScenarioResult
+from trainconform.reports.model import Check, LaunchResult, Report, SavedCase, ScenarioResult
+from trainconform.reports.since import Since
 from trainconform.runner import identity, verdict
 from trainconform.runner.journal import Journal, Loaded, Order
+from trainconform.runner.known import apply_known_failures, by_mode
+from trainconform.runner.since import marking
+from trainconform.runner.since.history import Base
 from trainconform.runner.stages import home_stage
 from trainconform.runner.supervisor import Supervisor, new_journal
+
+
+def _laws_of(contract: str) -> list[str]:
+    return [law.id for law in all_laws().values() if law.contract == contract]
 
 
 @dataclass
@@ -24,8 +35,11 @@ class Certification:
     order: Order
     workers: int = 1
     strict: bool = False
-    known_failures: Mapping[str, str] = field(default_factory=dict)
+    known_failures: Mapping[str, Known] = field(default_factory=dict)
     drop_warning: float = 1.0
+    stage: str | None = None
+    base: Base | None = None
+    """What --since compares with."""
     on_contract: Callable[[list[Check]], None] = lambda checks: None
     """Told each contract's selected checks as soon as they have ended."""
     on_progress: Callable[[int, int], None] = lambda done, total: None
@@ -34,24 +48,43 @@ class Certification:
     cases: dict[str, SavedCase] = field(default_factory=dict, init=False)
     """The failing cases, by their file name relative to the report."""
     _told: set[str] = field(default_factory=set, init=False)
+    _has_loaded: bool = field(default=False, init=False)
 
     def run(self) -> Report:
         started = time.monotonic()
         with new_journal(self.order) as journal:
-            supervisor = Supervisor(self.order, journal, self.workers)
-            try:
-                supervisor.run(lambda: self._tell(journal, supervisor))
-            except KeyboardInterrupt:
-                self.interrupted = True
-                supervisor.give_up("the run was interrupted")
-            loaded = journal.loaded()
-            assert loaded is not None
-            sweeps = self._finished(journal, supervisor)
-        if not (sweeps or loaded.error):
+            loaded, sweeps = self._supervise(journal)
+            if self._needs_a_launch(loaded, sweeps):
+                self.order = self.order.model_copy(update={"laws": [*self.order.laws, *_laws_of("launch")]})
+                journal.write_order(self.order)
+                loaded, sweeps = self._supervise(journal)
+        names_a_launch = self.order.launches and self._selected("launch")
+        if not (sweeps or loaded.error or names_a_launch):
             raise UsageError(f"the selection is empty: {loaded.name} claims only {', '.join(loaded.contracts)}")
         report = self._report(loaded, sweeps)
+        for contract in dict.fromkeys(seam.contract for seam in report.moved):
+            self.on_contract([check for check in report.checks if check.id in self._selected(contract)])
         report.seconds = round(time.monotonic() - started, 2)
         return report
+
+    def _supervise(self, journal: Journal) -> tuple[Loaded, dict[str, Sweep]]:
+        supervisor = Supervisor(self.order, journal, self.workers)
+        try:
+            supervisor.run(lambda: self._tell(journal, supervisor))
+        except KeyboardInterrupt:
+            self.interrupted = True
+            supervisor.give_up("the run was interrupted")
+        loaded = journal.loaded()
+        assert loaded is not None
+        return loaded, self._finished(journal, supervisor)
+
+    def _selected(self, contract: str) -> list[str]:
+        return [law for law in _laws_of(contract) if law in self.order.laws]
+
+    def _needs_a_launch(self, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> bool:
+        """Only a launch can excuse a moved seam, and a stage must give its own answer."""
+        lacks_one = self.stage is not None and "launch" in loaded.contracts and not self._selected("launch")
+        return lacks_one and not self.interrupted and any(sweep.moved for sweep in sweeps.values())
 
     def _finished(self, journal: Journal, supervisor: Supervisor) -> dict[str, Sweep]:
         sweeps = (journal.sweep(probe.name) for probe in supervisor.owed())
@@ -60,22 +93,31 @@ class Certification:
     def _tell(self, journal: Journal, supervisor: Supervisor) -> None:
         if (loaded := journal.loaded()) is None:
             return
+        if self.base and not self._has_loaded:
+            marking.require_the_trainer_in(self.base, loaded)
+        self._has_loaded = True
         owed, sweeps = supervisor.owed(), self._finished(journal, supervisor)
         self.on_progress(len(sweeps), len(owed))
-        busy = {probe.contract for probe in owed if probe.name not in sweeps}
+        # What a moved seam counts as is known only at the end.
+        busy = {probe.contract for probe in owed if probe.name not in sweeps or sweeps[probe.name].moved}
         for contract in dict.fromkeys(probe.contract for probe in owed):
             if contract not in busy | self._told:
                 self._told.add(contract)
-                laws = [all_laws()[law] for law in self.order.laws if law.startswith(f"{contract}.")]
-                self.on_contract([self._check(law, loaded, sweeps) for law in laws])
+                self.on_contract([self._check(all_laws()[law], loaded, sweeps) for law in self._selected(contract)])
 
     def _check(self, law: Law, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> Check:
         device, selected = device_of(law, self.order.device), law.id in self.order.laws
         check = blank_check(law, device)
-        listed = {verdict.known_key(key): reason for key, reason in self.known_failures.items()}
-        known = {mode: reason for (law_id, mode), reason in listed.items() if law_id == law.id}
+        known, finding = by_mode(law.id, self.known_failures), None
+        if law.contract == "launch":
+            # A known failure of a launch that did not run here has not been mended.
+            judged = {own.mode for sweep in sweeps.values() for own in sweep.launches if own.outcome != "not-covered"}
+            known = {mode: own for mode, own in known.items() if mode in judged | {ALL_MODES}}
         if not loaded.error and law.contract not in loaded.contracts:
             check.outcome, check.message = "not-claimed", f"the adapter does not claim {law.contract}"
+            if law.contract == "launch" and selected and self.order.launches:
+                check.outcome = "error"
+                check.message += ", so no launch can be driven; give it a launcher() as docs/launches.md shows"
         elif not selected:
             check.outcome = "not-selected"
         elif loaded.error:
@@ -89,7 +131,7 @@ class Certification:
         check.stage = home_stage(law, device)
         verdict.apply_strictness(check, self.strict)
         if selected and known:
-            verdict.apply_known_failures(check, known)
+            apply_known_failures(check, finding, known)
         return check
 
     def _saved(self, check: Check, finding: Finding) -> SavedCase:
@@ -122,24 +164,42 @@ class Certification:
             ]
         return sorted(results, key=lambda result: names.index(result.name))
 
+    def _launches(self, sweeps: Mapping[str, Sweep], checks: list[Check]) -> list[LaunchResult]:
+        """A launch that was named is listed, even if the run never came to it."""
+        results = [result for sweep in sweeps.values() for result in sweep.launches]
+        errors = [check for check in checks if check.contract == "launch" and check.outcome == "error"]
+        if results or not errors:
+            return results
+        return [
+            LaunchResult(
+                name=hidden(own, secrets_in(shlex.split(own), {})), mode="", outcome="error", reason=errors[0].message
+            )
+            for own in self.order.launches
+        ]
+
     def _report(self, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> Report:
         checks = [self._check(law, loaded, sweeps) for law in all_laws().values()]
-        scenarios = self._scenarios(sweeps, checks)
+        scenarios, launches = self._scenarios(sweeps, checks), self._launches(sweeps, checks)
         of = {name: [s for s in sweeps.values() if s.probe.startswith(f"{name}/")] for name in CONTRACTS}
         functions = {
             name: {(place.file, place.line): place for sweep in own for place in sweep.functions}
             for name, own in of.items()
         }
-        return Report(
-            verdict=verdict.verdict(checks, scenarios, self.strict),
+        report = Report(
+            verdict="error",
             trainer=identity.describe_trainer(self.order.target, loaded),
             adapter=identity.describe_adapter(self.order.target, loaded),
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             seed=self.order.seed,
             effort=self.order.effort,
             strict=self.strict,
+            stage=self.stage,
             checks=checks,
+            launches=launches,
             scenarios=scenarios,
+            moved=list({(s.moved.contract, s.error): s.moved for s in sweeps.values() if s.moved}.values()),
+            forced_off=loaded.forced_off,
+            since=self._since(loaded, sweeps),
             policies={name: sweep.policies for name, own in of.items() for sweep in own if sweep.policies},
             coverage=[coverage for sweep in sweeps.values() for coverage in sweep.coverage],
             libraries=identity.libraries(),
@@ -147,3 +207,14 @@ class Certification:
             shims=sorted({shim for sweep in sweeps.values() for shim in sweep.shims}),
             functions={name: [own[key] for key in sorted(own)] for name, own in functions.items() if own},
         )
+        verdict.settle(report)
+        return report
+
+    def _since(self, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> Since | None:
+        if self.base is None or loaded.error:
+            return None
+        ran: dict[Path, set[int]] = {}
+        for sweep in sweeps.values():
+            for file, lines in sweep.lines.items():
+                ran.setdefault(Path(file), set()).update(lines)
+        return marking.since(self.base, loaded, ran)

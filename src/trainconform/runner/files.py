@@ -1,11 +1,11 @@
 """Reads the files that users hand in, and says plainly what is wrong with one."""
 
-import codecs
 import json
 import os
 from pathlib import Path
 from typing import TypeVar
 
+import webencodings
 from pydantic import BaseModel, ValidationError
 
 from trainconform.contract.errors import UsageError
@@ -25,9 +25,9 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
     try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

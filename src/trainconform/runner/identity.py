@@ -3,41 +3,24 @@
 import hashlib
 import os
 import platform
-import subprocess
-import sys
 from collections.abc import Iterable, Iterator
-from importlib import metadata
 from pathlib import Path
 
 from trainconform.contract.version import VERSION
+from trainconform.fixtures.hosting.installed import installed_distribution
 from trainconform.reports.model import AdapterIdentity, Trainer
+from trainconform.runner import git
 from trainconform.runner.journal import Loaded
 from trainconform.runner.target import Target
 
-_LIBRARIES = ("torch", "diffusers", "transformers", "numpy", "pytest", "hypothesis")
-
-
-def _version(distribution: str, folder: Path | None = None) -> str | None:
-    path = sys.path if folder is None else [str(folder)]
-    return next((found.version for found in metadata.distributions(name=distribution, path=path)), None)
+_LIBRARIES = ("torch", "diffusers", "transformers", "peft", "numpy", "pytest", "hypothesis")
 
 
 def libraries() -> dict[str, str]:
-    versions = {name: _version(name) for name in _LIBRARIES}
+    installed = {name: installed_distribution(name) for name in _LIBRARIES}
     return {"trainconform": VERSION, "python": platform.python_version()} | {
-        name: found for name, found in versions.items() if found
+        name: found.version for name, found in installed.items() if found
     }
-
-
-def _git(folder: Path, *arguments: str) -> str | None:
-    # Without optional locks, `git status` does not rewrite the index.
-    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
-    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30, env=environment)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return done.stdout.strip() if done.returncode == 0 else None
 
 
 def _python_files(root: Path) -> Iterator[Path]:
@@ -62,13 +45,14 @@ def describe_trainer(target: Target, loaded: Loaded) -> Trainer:
     if source is not None:
         trainer.source = str(source)
         # An untracked copy inside some repository is not at that repository's commit.
-        if _git(source, "ls-tree", "HEAD", "."):
-            trainer.commit = _git(source, "rev-parse", "HEAD")
-            trainer.dirty = _git(source, "status", "--porcelain", ".") != ""
+        if git.answer(source, "ls-tree", "HEAD", "."):
+            trainer.commit = git.answer(source, "rev-parse", "HEAD")
+            trainer.dirty = git.answer(source, "status", "--porcelain", ".") != ""
     if trainer.is_reference:
         trainer.version = VERSION
     elif loaded.packages and not trainer.commit:
-        trainer.version = _version(loaded.packages[0].partition(".")[0], loaded.roots[0][1])
+        found = installed_distribution(loaded.packages[0].partition(".")[0], loaded.roots[0][1])
+        trainer.version = found.version if found else None
     if loaded.roots:
         trainer.code_hash = _hash(file for root, _ in loaded.roots for file in _python_files(root))
     return trainer

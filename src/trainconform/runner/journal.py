@@ -1,7 +1,7 @@
 """The folder through which the supervisor and its workers talk. Files outlive a worker that dies."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -29,12 +29,25 @@ class Order(BaseModel):
     overrides: dict[str, Any] = Field(default_factory=dict)
     stand_ins: list[str] = Field(default_factory=list)
     scenarios: list[Scenario] = Field(default_factory=list)
+    launches: list[str] = Field(default_factory=list)
     replay: SavedCase | None = None
-    launch: dict[str, str] | None = None
+    torchrun: dict[str, str] | None = None
+    surveyed: list[str] = Field(default_factory=list)
+    notes_lines: bool = False
 
     def options(self) -> Options:
         return Options(
-            self.seed, self.effort, self.overrides, self.stand_ins, self.scenarios, self.timeout, True, self.launch
+            seed=self.seed,
+            effort=self.effort,
+            overrides=self.overrides,
+            stand_ins=self.stand_ins,
+            scenarios=self.scenarios,
+            timeout=self.timeout,
+            may_fork=True,
+            torchrun=self.torchrun,
+            launches=self.launches,
+            surveyed=self.surveyed,
+            notes_lines=self.notes_lines,
         )
 
 
@@ -46,26 +59,35 @@ class Loaded(BaseModel):
     contracts: list[str] = Field(default_factory=list)
     packages: list[str] = Field(default_factory=list)
     roots: list[tuple[Path, Path]] = Field(default_factory=list)
+    package_paths: list[Path] = Field(default_factory=list)
     source: Path | None = None
+    forced_off: list[str] = Field(default_factory=list)
     adapter_files: list[Path] = Field(default_factory=list)
     stand_ins: list[str] = Field(default_factory=list)
+
+
+class _Reading(NamedTuple):
+    data: bytes
+    entry: Any
 
 
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.heartbeat = folder / "heartbeat"
-        self._parsed: dict[str, tuple[bytes, Any]] = {}
+        self._last_read: dict[Path, _Reading] = {}
 
-    def _read(self, name: str, model: type[Entry]) -> Entry | None:
+    def _read(self, file: Path, model: type[Entry]) -> Entry | None:
         """The supervisor asks many times a second, so a file is parsed only when it has changed."""
         try:
-            data = (self.folder / name).read_bytes()
+            data = file.read_bytes()
         except FileNotFoundError:
             return None
-        if name not in self._parsed or self._parsed[name][0] != data:
-            self._parsed[name] = data, model.model_validate_json(data)
-        entry: Entry = self._parsed[name][1]
+        reading = self._last_read.get(file)
+        if reading is None or reading.data != data:
+            reading = _Reading(data, model.model_validate_json(data))
+            self._last_read[file] = reading
+        entry: Entry = reading.entry
         return entry
 
     def _file(self, probe: str, suffix: str) -> Path:
@@ -85,10 +107,10 @@ class Journal:
         write_text(self.folder / "loaded.json", loaded.model_dump_json())
 
     def loaded(self) -> Loaded | None:
-        return self._read("loaded.json", Loaded)
+        return self._read(self.folder / "loaded.json", Loaded)
 
     def write_sweep(self, sweep: Sweep) -> None:
         write_text(self._file(sweep.probe, ".json"), sweep.model_dump_json())
 
     def sweep(self, probe: str) -> Sweep | None:
-        return self._read(self._file(probe, ".json").name, Sweep)
+        return self._read(self._file(probe, ".json"), Sweep)

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from trainconform.contract.errors import UsageError
-from trainconform.reports.model import Check, Effort, Outcome, Report
-from trainconform.runner.verdict import verdict
+from trainconform.reports.model import Check, Effort, LaunchResult, Outcome, Report
+from trainconform.reports.since import ChangedFile, Since
+from trainconform.runner.verdict import settle
 
 _GRAVEST_FIRST: list[Outcome] = [
     "failed",
@@ -14,6 +15,7 @@ _GRAVEST_FIRST: list[Outcome] = [
     "known-failure",
     "warned",
     "passed",
+    "not-covered",
     "not-applicable",
     "not-claimed",
     "not-selected",
@@ -24,6 +26,7 @@ def _identity(report: Report) -> dict[str, Any]:
     trainer = report.trainer
     known = {"trainer": trainer.name, "version": trainer.version, "commit": trainer.commit or "none"}
     known |= {"code hash": trainer.code_hash, "adapter hash": report.adapter.hash}
+    known["commit of --since"] = report.since.commit if report.since else None
     return known | {f"{contract} policy": policies for contract, policies in report.policies.items()}
 
 
@@ -50,6 +53,31 @@ def _checks(reports: list[Report]) -> list[Check]:
     return merged
 
 
+def _launches(reports: list[Report]) -> list[LaunchResult]:
+    """For each launch and device the gravest outcome."""
+    launches = [launch for report in reports for launch in report.launches]
+    merged: dict[tuple[str, str], LaunchResult] = {}
+    for launch in sorted(launches, key=lambda launch: _GRAVEST_FIRST.index(launch.outcome)):
+        merged.setdefault((launch.name, launch.device), launch)
+    return [merged[key] for key in sorted(merged)]
+
+
+def _since(reports: list[Report]) -> Since | None:
+    """A line has run if it ran in any stage, and is in use if it was in any."""
+    parts = [report.since for report in reports if report.since]
+    files: dict[str, ChangedFile] = {}
+    for changed in (own for part in parts for own in part.files):
+        kept = files.setdefault(changed.file, changed.model_copy(deep=True))
+        if [line.text for line in kept.lines] != [line.text for line in changed.lines]:
+            raise UsageError(f"the reports cannot be merged: they saw different changes to {changed.file}")
+        for line, other in zip(kept.lines, changed.lines, strict=True):
+            line.ran = max(line.ran, other.ran, key=[False, None, True].index)
+    if not parts:
+        return None
+    untraced = sorted({name for part in parts for name in part.untraced} - set(files))
+    return parts[0].model_copy(update={"files": [files[name] for name in sorted(files)], "untraced": untraced})
+
+
 def _unique(items: list[Any]) -> list[Any]:
     return list({repr(item): item for item in items}.values())
 
@@ -59,13 +87,15 @@ def merge(by_path: Mapping[Path, Report]) -> Report:
     reports = list(by_path.values())
     merged = max(reports, key=lambda report: report.trainer.code_hash is not None).model_copy()
     merged.checks = _checks(reports)
+    merged.launches = _launches(reports)
+    merged.since, merged.stage, merged.displaced = _since(reports), None, None
     merged.strict = any(report.strict for report in reports)
     merged.effort = min((report.effort for report in reports), key=get_args(Effort).index)
     merged.created = max(report.created for report in reports)
     merged.seconds = min(sum(report.seconds for report in reports), 1e9)
     merged.other_seeds = sorted({seed for r in reports for seed in (r.seed, *r.other_seeds)} - {merged.seed})
     merged.policies = {contract: own for report in reports for contract, own in report.policies.items()}
-    for name in ("scenarios", "coverage", "stand_ins", "shims"):
+    for name in ("scenarios", "coverage", "stand_ins", "shims", "moved", "forced_off"):
         setattr(merged, name, _unique([item for report in reports for item in getattr(report, name)]))
     merged.functions = {
         contract: _unique([place for report in reports for place in report.functions.get(contract, [])])
@@ -75,5 +105,5 @@ def merge(by_path: Mapping[Path, Report]) -> Report:
         name: " and ".join(_unique([report.libraries[name] for report in reports if name in report.libraries]))
         for name in _unique([name for report in reports for name in report.libraries])
     }
-    merged.verdict = verdict(merged.checks, merged.scenarios, merged.strict)
+    settle(merged)
     return merged

@@ -1,16 +1,21 @@
 """The report folder."""
 
+import fcntl
 import os
+import re
 import shlex
+import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError
+from trainconform.reports.changes import failures_left_open
 from trainconform.reports.html import render_html
 from trainconform.reports.junit import render_junit
-from trainconform.reports.model import Report, SavedCase
-from trainconform.runner.files import write_text
+from trainconform.reports.model import Displaced, Report, SavedCase
+from trainconform.runner.files import read_report, write_text
 
 _STALE = ".stale"
 
@@ -25,27 +30,71 @@ def _unwritable(folder: Path, error: OSError) -> UsageError:
     return UsageError(f"cannot write the report to {folder}: {error.strerror}")
 
 
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another run is writing to {folder}; give each run an --out of its own") from None
+        except OSError:
+            pass  # NFS locks no folder.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _stale(file: Path) -> Path:
+    return file.with_name(file.name + _STALE)
+
+
+def _make_stale(folder: Path) -> None:
+    for file in filter(Path.is_file, _own_files(folder)):
+        file.replace(_stale(file))
+
+
 def set_aside(folder: Path) -> None:
     """Rename an earlier report, so that it cannot pass for this run's even if this one never writes."""
     try:
-        for file in _own_files(folder):
-            if file.is_file():
-                file.replace(file.with_name(file.name + _STALE))
+        with _locked(folder) if folder.is_dir() else nullcontext():
+            _make_stale(folder)
     except OSError as error:
         raise _unwritable(folder, error) from None
 
 
-def prepare(folder: Path) -> None:
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """The folder exists, holds no report, and is this run's alone."""
+    with ExitStack() as stack:
+        try:
+            is_new = not folder.exists()
+            (folder / "cases").mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(folder))
+            if is_new:
+                # A report written inside a checkout must not make that checkout dirty.
+                write_text(folder / ".gitignore", "*\n")
+            _make_stale(folder)
+        except OSError as error:
+            raise _unwritable(folder, error) from None
+        if not os.access(folder, os.W_OK):
+            raise UsageError(f"cannot write the report to {folder}: permission denied")
+        yield
+
+
+def _keep_unanswered_failures(folder: Path, report: Report) -> None:
     try:
-        is_new = not folder.exists()
-        (folder / "cases").mkdir(parents=True, exist_ok=True)
-        if is_new:
-            # A report written inside a checkout must not make that checkout dirty.
-            write_text(folder / ".gitignore", "*\n")
-    except OSError as error:
-        raise _unwritable(folder, error) from None
-    if not os.access(folder, os.W_OK):
-        raise UsageError(f"cannot write the report to {folder}: permission denied")
+        earlier = read_report(_stale(folder / "report.json"))
+    except UsageError:
+        return
+    if unanswered := failures_left_open(earlier, report):
+        (folder / "earlier").mkdir(exist_ok=True)
+        home = Path(tempfile.mkdtemp(prefix=re.sub(r"\D", "", earlier.created)[:14] + "-", dir=folder / "earlier"))
+        home.chmod(0o755)
+        (home / "cases").mkdir()
+        for file in (file for file in _own_files(folder) if _stale(file).is_file()):
+            _stale(file).replace(home / file.relative_to(folder))
+        report.displaced = Displaced(folder=str(home), failures=unanswered)
 
 
 def write(folder: Path, report: Report, cases: Mapping[str, SavedCase]) -> None:
@@ -54,13 +103,14 @@ def write(folder: Path, report: Report, cases: Mapping[str, SavedCase]) -> None:
         if check.case_file:
             path = str(folder / check.case_file)
             check.replay = shlex.join(["trainconform", "replay", f"./{path}" if path.startswith("-") else path])
-    files = {name: case.model_dump_json(by_alias=True, indent=1) for name, case in cases.items()}
-    files |= {"junit.xml": render_junit(report), "report.html": render_html(report)}
-    files["report.json"] = report.model_dump_json(by_alias=True, indent=1)
     try:
+        _keep_unanswered_failures(folder, report)
+        files = {name: case.model_dump_json(by_alias=True, indent=1) for name, case in cases.items()}
+        files |= {"junit.xml": render_junit(report), "report.html": render_html(report)}
+        files["report.json"] = report.model_dump_json(by_alias=True, indent=1)
         for name, text in files.items():
             write_text(folder / name, text + "\n")
         for file in _own_files(folder):
-            file.with_name(file.name + _STALE).unlink(missing_ok=True)
+            _stale(file).unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(folder, error) from None

@@ -6,15 +6,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Discriminator, Field, Tag, ValidationError, field_validator
 
 from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError, unknown
 from trainconform.contract.policies import CONTRACTS
 from trainconform.contract.scenario import Scenario, Section
+from trainconform.fixtures.engine.results import Known
+from trainconform.fixtures.engine.ways import PIN
 from trainconform.reports.model import Device, Effort
 from trainconform.runner.files import read_text
-from trainconform.runner.verdict import known_key
+from trainconform.runner.known import known_key
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -22,6 +24,7 @@ else:
     import tomli as tomllib
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+_BY_SHAPE = ("[text]", "[table]")
 
 
 class StageSettings(Section):
@@ -33,13 +36,28 @@ class StageSettings(Section):
     seconds: int | None = Field(default=None, ge=1, le=86_400)
 
 
+class Pinned(Section):
+    """A known failure that covers only the ways in which the law broke when it was written."""
+
+    reason: str
+    findings: list[Annotated[str, Field(pattern=PIN)]] = Field(min_length=1)
+
+
+# Told apart by their shape, so that a mistake in a table is not reported as a missing text.
+KnownFailure = Annotated[
+    Annotated[str, Tag(_BY_SHAPE[0])] | Annotated[Pinned, Tag(_BY_SHAPE[1])],
+    Discriminator(lambda value: _BY_SHAPE[isinstance(value, dict | Pinned)]),
+]
+
+
 class Settings(Section):
     adapter: str | None = Field(default=None, min_length=1)
     source: str | None = None
     stand_ins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
     drop_warning: float = Field(default=0.1, ge=0, le=1)
     policies: dict[str, Any] = Field(default_factory=dict)
-    known_failures: dict[str, str] = Field(default_factory=dict)
+    known_failures: dict[str, KnownFailure] = Field(default_factory=dict)
+    launches: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list, max_length=256)
     scenarios: list[Scenario] = Field(default_factory=list, max_length=256)
     stages: dict[Name, StageSettings] = Field(default_factory=dict)
 
@@ -49,10 +67,19 @@ class Settings(Section):
         """TOML reads `split.equal = …` as nested tables and `"split.equal" = …` as one key. Both will do."""
         return dict(_dotted(value)) if isinstance(value, dict) else value
 
+    def known(self) -> dict[str, Known]:
+        return {
+            key: Known(own) if isinstance(own, str) else Known(own.reason, own.findings)
+            for key, own in self.known_failures.items()
+        }
+
+
+_SECTIONS: dict[str, type[Section]] = {"scenarios": Scenario, "stages": StageSettings, "known-failures": Pinned}
+
 
 def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not value.keys() & Pinned.model_fields:
             yield from _dotted(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
@@ -109,7 +136,7 @@ class SettingsFile:
             except UsageError as error:
                 raise self.error(("policies", *key.split(".")), str(error)) from None
         settings.policies = policies
-        for law, reason in settings.known_failures.items():
+        for law, (reason, _) in settings.known().items():
             if known_key(law)[0] not in all_laws():
                 raise self.error(("known-failures", law), unknown("law", law, all_laws()))
             if not reason.strip():
@@ -121,9 +148,9 @@ class SettingsFile:
         return settings
 
     def _explain(self, problem: Any) -> UsageError:
-        place = tuple(part for part in problem["loc"] if part != "[key]")
+        place = tuple(part for part in problem["loc"] if part not in ("[key]", *_BY_SHAPE))
         if problem["type"] == "extra_forbidden":
-            section = Settings if len(place) == 1 else Scenario if place[0] == "scenarios" else StageSettings
+            section = Settings if len(place) == 1 else _SECTIONS[str(place[0])]
             keys = [name.replace("_", "-") for name in section.model_fields]
             return self.error(place, unknown("key", str(place[-1]), keys))
         return self.error(place, problem["msg"].removeprefix("Value error, "))

@@ -15,8 +15,9 @@ from typing import Any
 from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.probe import Probe
 from trainconform.fixtures.engine.results import Sweep
+from trainconform.fixtures.engine.scenarios import TOO_SLOW
 from trainconform.fixtures.hosting.code import TrainerCode
-from trainconform.fixtures.ranks.launch import TORCHRUN_PREFIXES
+from trainconform.fixtures.ranks.placement import TORCHRUN_PREFIXES
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
 
 LIFELINE_VARIABLE = "TRAINCONFORM_LIFELINE"
@@ -55,7 +56,7 @@ def _environment(journal: Journal, order: Order, lifeline: int) -> dict[str, str
 @contextlib.contextmanager
 def child(journal: Journal, order: Order, arguments: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
     """A Python in its own process group and a scratch folder. Nothing of that group outlives the block."""
-    lifeline, held = os.pipe()
+    lifeline, our_end = os.pipe()
     with (journal.folder / "output.log").open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, *arguments],
@@ -74,7 +75,7 @@ def child(journal: Journal, order: Order, arguments: Sequence[str]) -> Iterator[
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         os.close(lifeline)
-        os.close(held)
+        os.close(our_end)
 
 
 @contextlib.contextmanager
@@ -87,42 +88,57 @@ def new_journal(order: Order) -> Iterator[Journal]:
 
 def load_in_child(order: Order) -> Loaded:
     """What the adapter claims, learned without running its code in this process."""
+    script = "from trainconform.runner.worker import examination; examination()"
     with new_journal(order) as journal:
-        with child(journal, order, ["-c", "from trainconform.runner.worker import examination; examination()"]) as own:
-            own.wait()
+        with child(journal, order, ["-c", script]) as process:
+            process.wait()
         return journal.loaded() or Loaded(error="the adapter hung or ended the process while it was loading")
 
 
 class Supervisor:
     def __init__(self, order: Order, journal: Journal, workers: int) -> None:
         self._order, self._journal, self._workers = order, journal, workers
-        wanted = (probe for law in order.laws for probe in all_laws()[law].probes)
-        self._probes = [p for p in dict.fromkeys(wanted) if order.replay is None or p.name == order.replay.probe]
+        wanted = dict.fromkeys(probe for law in order.laws for probe in all_laws()[law].probes)
+        self._probes = [probe for probe in wanted if order.replay is None or probe.name == order.replay.probe]
 
     def owed(self) -> list[Probe[Any, Any]]:
         """The probes that should run, as far as is known."""
         loaded = self._journal.loaded()
-        return [p for p in self._probes if loaded is None or (not loaded.error and p.contract in loaded.contracts)]
+        if loaded is None:
+            return list(self._probes)
+        if loaded.error:
+            return []
+        return [probe for probe in self._probes if probe.contract in loaded.contracts]
+
+    def _has_begun(self, probe: Probe[Any, Any]) -> bool:
+        return self._journal.sweep(probe.name) is not None
+
+    def _has_finished(self, probe: Probe[Any, Any]) -> bool:
+        sweep = self._journal.sweep(probe.name)
+        return sweep is not None and sweep.finished
 
     def _unfinished(self) -> list[Probe[Any, Any]]:
-        return [p for p in self.owed() if not ((sweep := self._journal.sweep(p.name)) and sweep.finished)]
+        return [probe for probe in self.owed() if not self._has_finished(probe)]
+
+    def _work_remains(self) -> bool:
+        return self._journal.loaded() is None or bool(self._unfinished())
 
     def run(self, on_progress: Callable[[], None]) -> None:
-        """A dead worker ends a round. The next round takes up what had not begun."""
+        """A dead worker ends pytest, which is then started again for what had not begun."""
         journal = self._journal
         (journal.folder / "pytest.ini").write_text("[pytest]\n")
         (journal.folder / "test_conformance.py").write_text("from trainconform.suite import *\n")
-        while journal.loaded() is None or self._unfinished():
-            before = len(self._unfinished())
-            self._round(on_progress)
+        while self._work_remains():
+            unfinished_before = len(self._unfinished())
+            self._run_pytest_once(on_progress)
             if journal.loaded() is None:
-                journal.write_loaded(Loaded(error=f"the adapter did not load: {self._fate(LOADING)}"))
-            self._bury()
-            if len(self._unfinished()) == before:
-                self.give_up(f"the checks did not start: {self._fate(LOADING)}")
+                journal.write_loaded(Loaded(error=f"the adapter did not load: {self._why_worker_ended(LOADING)}"))
+            self._fail_interrupted_sweeps()
+            if len(self._unfinished()) == unfinished_before:
+                self.give_up(f"the checks did not start: {self._why_worker_ended(LOADING)}")
             on_progress()
 
-    def _round(self, on_progress: Callable[[], None]) -> None:
+    def _run_pytest_once(self, on_progress: Callable[[], None]) -> None:
         journal, workers = self._journal, min(self._workers, len(self._unfinished()))
         arguments = ["-m", "pytest", "-c", "pytest.ini", "--rootdir=.", "--confcutdir=.", "-q", "--assert=plain"]
         plugins = ["no:cacheprovider", "no:faulthandler", "no:logging", "no:warnings", "xdist.plugin"]
@@ -132,37 +148,40 @@ class Supervisor:
             arguments += ["-n", str(workers), "--dist=loadgroup", "--max-worker-restart=0"]
         journal.heartbeat.touch()
         with child(journal, self._order, [*arguments, "test_conformance.py"]) as process:
-            while process.poll() is None and (journal.loaded() is None or self._unfinished()):
+            while process.poll() is None and self._work_remains():
                 if time.time() - journal.heartbeat.stat().st_mtime > self._order.timeout + _SILENCE_ALLOWED:
                     break
                 on_progress()
                 time.sleep(_POLL_SECONDS)
 
-    def _bury(self) -> None:
-        """Close the sweeps whose worker died, and those that would only call the same methods again."""
-        for dead in [probe for probe in self._unfinished() if self._journal.sweep(probe.name)]:
-            fate = self._fate(dead.name)
+    def _fail_interrupted_sweeps(self) -> None:
+        """Those whose worker died, and those that would only call the same methods again."""
+        interrupted = [probe for probe in self._unfinished() if self._has_begun(probe)]
+        for dead in interrupted:
+            why = self._why_worker_ended(dead.name)
             for probe in self._unfinished():
-                unbegun = self._journal.sweep(probe.name) is None
-                if probe is dead or (unbegun and set(dead.methods) == set(probe.methods)):
-                    self._close(probe, fate)
+                would_repeat_it = not self._has_begun(probe) and set(probe.methods) == set(dead.methods)
+                if probe is dead or would_repeat_it:
+                    self._finish_with_error(probe, why)
 
     def give_up(self, why: str) -> None:
         if self._journal.loaded() is None:
             self._journal.write_loaded(Loaded(error=why))
         for probe in self._unfinished():
-            self._close(probe, why)
+            self._finish_with_error(probe, why)
 
-    def _close(self, probe: Probe[Any, Any], why: str) -> None:
+    def _finish_with_error(self, probe: Probe[Any, Any], why: str) -> None:
         sweep = self._journal.sweep(probe.name) or Sweep(probe=probe.name, device="cpu")
-        sweep.error, sweep.finished = why, True
+        if sweep.scenarios and sweep.scenarios[-1].would == TOO_SLOW:
+            why += f"; the last scenario that was begun is {sweep.scenarios[-1].name!r}"
+        sweep.error, sweep.moved, sweep.finished = why, None, True
         self._journal.write_sweep(sweep)
 
-    def _fate(self, name: str) -> str:
+    def _why_worker_ended(self, name: str) -> str:
         file = self._journal.traceback_file(name)
         if not file.exists():
-            last_words = (self._journal.folder / "output.log").read_text(errors="replace")[-600:]
-            return f"pytest ended with: {last_words}"
+            end_of_log = (self._journal.folder / "output.log").read_text(errors="replace")[-600:]
+            return f"pytest ended with: {end_of_log}"
         text, loaded = file.read_text(errors="replace"), self._journal.loaded()
         at = TrainerCode(loaded.roots if loaded else [], []).place_in_dump(text)
         if text.startswith("Timeout"):

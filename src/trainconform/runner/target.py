@@ -1,6 +1,8 @@
 """Which trainer is meant, and which adapter drives it."""
 
 import importlib
+import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -36,6 +38,16 @@ def existing_folder(name: str, base: Path) -> Path:
     raise UsageError(f"the source {name!r} is not a folder" + (f" (looked from {base})" if name[:1] != "/" else ""))
 
 
+def located(launch: str, base: Path) -> str:
+    """A launch's FILE counts from `base` if it is there, and else from the source."""
+    try:
+        file, *arguments = shlex.split(launch)
+    except ValueError:
+        raise UsageError("a launch is 'FILE [ARG ...]', with a FILE and with every quote closed") from None
+    near = base / os.path.expanduser(file)  # noqa: PTH111
+    return shlex.join([str(near.resolve()) if os.path.isfile(near) else file, *arguments])  # noqa: PTH113
+
+
 def _checked_adapter(name: str, base: Path) -> str:
     where, _, member = name.rpartition(":")
     if name.endswith(".py"):
@@ -60,6 +72,11 @@ def choose_target(adapter: str | None, source: Path | None, settings: Settings, 
             source = existing_folder(settings.source, folder)
         elif (own := recognise(folder)) and adapter in (None, own):
             source = folder
+    if adapter is None and source is None and folder is not None:
+        raise UsageError(
+            f"{folder} is no checkout of a known trainer, and no settings there name one. "
+            "Set `adapter` in trainconform.toml, which `trainconform init` writes, or give --adapter"
+        )
     if adapter is None:
         adapter = "reference" if source is None else recognise(source)
     if adapter is None:

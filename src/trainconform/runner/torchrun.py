@@ -15,38 +15,38 @@ _NO_ANSWER = 3
 _FAREWELL_SECONDS = 10
 
 
-def _stores(launch: Mapping[str, str]) -> tuple[Any, Any]:
+def _stores(variables: Mapping[str, str]) -> tuple[Any, Any]:
     """The server, which must stay referenced where this process is the one to keep it, and our client."""
     import torch.distributed as dist
 
-    from trainconform.fixtures.ranks.rank import launch_store
+    from trainconform.fixtures.ranks.rank import torchrun_store
 
-    return next(dist.rendezvous("env://"))[0], launch_store(launch)
+    return next(dist.rendezvous("env://"))[0], torchrun_store(variables)
 
 
-def _wait_until_all_know(store: Any, launch: Mapping[str, str]) -> None:
+def _wait_until_all_know(store: Any, variables: Mapping[str, str]) -> None:
     """torchrun kills the other ranks, and closes the store, as soon as one exits with a failure."""
     deadline = time.monotonic() + _FAREWELL_SECONDS
     with suppress(RuntimeError):
         store.add("told", 1)
-        while store.add("told", 0) < int(launch["WORLD_SIZE"]) and time.monotonic() < deadline:
+        while store.add("told", 0) < int(variables["WORLD_SIZE"]) and time.monotonic() < deadline:
             time.sleep(0.05)
 
 
-def lead(launch: Mapping[str, str], certify: Callable[[], int]) -> int:
-    _server, store = _stores(launch)
+def lead(variables: Mapping[str, str], certify: Callable[[], int]) -> int:
+    _server, store = _stores(variables)
     status = 2
     try:
         status = certify()
     finally:
         store.set("status", str(status))
-        _wait_until_all_know(store, launch)
+        _wait_until_all_know(store, variables)
     return status
 
 
-def follow(launch: Mapping[str, str], order: Order) -> int:
+def follow(variables: Mapping[str, str], order: Order) -> int:
     """Ends with rank 0's exit status, once the report is written."""
-    _server, store = _stores(launch)
+    _server, store = _stores(variables)
     with new_journal(order) as journal:
         try:
             with child(journal, order, ["-m", __name__]):
@@ -55,23 +55,29 @@ def follow(launch: Mapping[str, str], order: Order) -> int:
             status = int(store.get("status"))
         except RuntimeError:
             return _NO_ANSWER
-    _wait_until_all_know(store, launch)
+    _wait_until_all_know(store, variables)
     return status
 
 
 def _serve_as_rank() -> None:
+    import torch.distributed as dist
+
     from trainconform.fixtures.engine.examination import Examination
-    from trainconform.fixtures.ranks.rank import Meeting, serve
+    from trainconform.fixtures.ranks.rank import ATTEMPTS, Meeting, serve
     from trainconform.runner.target import load_adapter
     from trainconform.runner.worker import die_with_the_supervisor
 
     die_with_the_supervisor()
     order = Journal(Path(os.environ[ORDER_VARIABLE])).order()
-    assert order.launch is not None
+    assert order.torchrun is not None
     examination = Examination(load_adapter(order.target), order.options(), cwd=order.target.base)
-    meeting = Meeting(int(order.launch["WORLD_SIZE"]), order.device, launch=order.launch)
     with examination.hosting(FSDP, order.device):
-        serve(examination.host, meeting, int(order.launch["RANK"]), None)
+        for attempt in range(ATTEMPTS):
+            meeting = Meeting(int(order.torchrun["WORLD_SIZE"]), order.device, torchrun=order.torchrun, attempt=attempt)
+            # It serves until rank 0 is gone, which may be started once more.
+            with suppress(RuntimeError):
+                serve(examination.host, meeting, int(order.torchrun["RANK"]), None)
+            dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import os
 import signal
 import threading
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TextIO
 from unittest.mock import patch
@@ -61,14 +61,14 @@ class Watchdog(Watcher):
 
 
 @cache
-def _assignment() -> tuple[Journal, Order]:
+def assignment() -> tuple[Journal, Order]:
     journal = Journal(Path(os.environ[ORDER_VARIABLE]))
     return journal, journal.order()
 
 
 @cache
 def examination() -> Examination | None:
-    journal, order = _assignment()
+    journal, order = assignment()
     watchdog = Watchdog(journal, order.timeout)
     watchdog.watch(LOADING)
     try:
@@ -79,12 +79,15 @@ def examination() -> Examination | None:
         watchdog.alive(importing=True)
         adapter = load_adapter(order.target)
         result = Examination(adapter, order.options(), selected=order.laws, watcher=watchdog, cwd=order.target.base)
+        result.host.build_adapter = partial(load_adapter, order.target)
         loaded = Loaded(
             name=adapter.name or type(adapter).__name__,
             contracts=list(adapter.contracts),
             packages=list(adapter.packages),
             roots=list(result.host.code.roots),
+            package_paths=result.host.packages,
             source=adapter.source,
+            forced_off=list(adapter.forced_off),
             adapter_files=adapter_files(adapter),
             stand_ins=result.host.stand_ins,
         )
@@ -97,7 +100,7 @@ def examination() -> Examination | None:
 
 
 def _run(request: pytest.FixtureRequest) -> None:
-    (journal, order), probe = _assignment(), request.getfixturevalue("conformance_probe")
+    (journal, order), probe = assignment(), request.getfixturevalue("conformance_probe")
     # A sweep that another worker began may be the one that killed it.
     if (own := examination()) and probe.contract in own.host.adapter.contracts and not journal.sweep(probe.name):
         saved = order.replay
@@ -149,7 +152,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[Any]) -> None:
-    order = _assignment()[1]
+    order = assignment()[1]
 
     def wanted(item: Any) -> bool:
         law, given = item.function.law, item.callspec.params

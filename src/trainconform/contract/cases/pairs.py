@@ -30,6 +30,7 @@ class FlattenCase:
         text = f"{plural(len(self.selections), 'sample')} of {plural(self.timesteps, 'step')}"
         text += f", selecting {chosen}" if chosen else ""
         text += "" if self.stored_sigmas else ", no stored sigmas"
+        text += "" if self.negative else ", no negative prompt"
         odd = {"both": "other timesteps and sigmas", "absent-sigmas": "no sigmas"}.get(
             self.differs, f"other {self.differs}"
         )
@@ -42,9 +43,12 @@ class SigmasCase:
     """0 leaves the timesteps out of the payload."""
     stored: Literal["none", "linear", "shifted"]
     num_train_timesteps: Count = 1000
+    ends_in_zero: bool = False
+    """Whether one more timestep, 0, stands beside the last latent, as some engines send it."""
 
     def __str__(self) -> str:
         table = plural(self.timesteps, "timestep") if self.timesteps else "no timesteps"
+        table += " and then a 0" if self.ends_in_zero else ""
         sigmas = "no" if self.stored == "none" else self.stored
         return f"{table}, {sigmas} sigmas stored, num_train_timesteps {self.num_train_timesteps}"
 
@@ -55,6 +59,9 @@ class SplitCase:
     ranks: Annotated[int, Interval(ge=-8, le=MAX_RANKS)]
     pairs_per_sample: Count = 1
     stored_sigmas: bool = True
+
+    def is_nonsense(self) -> bool:
+        return min(self.ranks, self.pairs) <= 0
 
     def __str__(self) -> str:
         return f"{plural(self.pairs, 'pair')} ({self.pairs_per_sample} a sample) on {plural(self.ranks, 'rank')}" + (

@@ -40,7 +40,7 @@ class PackingCase:
 
     def __str__(self) -> str:
         parts = [f"{plural(len(self.lengths), 'sample')} of {runs(self.lengths)} tokens"]
-        if len(set(self.rollout_ids)) < len(self.lengths):
+        if self.rollout_ids != tuple(range(len(self.lengths))):
             parts.append(f"from rollouts {runs(self.rollout_ids)}")
         parts += [
             f"{plural(self.rollouts_per_step, 'rollout')} a step",
@@ -68,6 +68,9 @@ class PromptsCase:
     def __post_init__(self) -> None:
         well_formed(self.ranks * self.batch_size <= MAX_SAMPLES, "too many samples")
 
+    def is_nonsense(self) -> bool:
+        return self.repeats <= 0
+
     def __str__(self) -> str:
         return (
             f"N = {plural(self.prompts, 'prompt')}, W = {plural(self.ranks, 'rank')}, "
@@ -82,7 +85,10 @@ class AdvantagesCase:
     """The rewards of each group."""
     integers: bool = False
     """Whether whole rewards are passed as `int`."""
+    unusual_labels: bool = False
+    """Whether the groups' labels are large, and differ by less than fp32 can tell."""
 
     def __str__(self) -> str:
         groups = " ".join(runs(group) for group in self.groups)
-        return f"rewards by group {groups}" + (", as integers" if self.integers else "")
+        groups += ", as integers" if self.integers else ""
+        return f"rewards by group {groups}" + (", with labels from 2²⁴ on" if self.unusual_labels else "")

@@ -54,9 +54,13 @@ class TokensCase:
     def __str__(self) -> str:
         lengths = runs(tuple(spec.length for spec in self.sequences))
         trained = runs(tuple(sum(spec.mask) for spec in self.sequences))
+        advantages = tuple(f"{spec.advantage:g}" for spec in self.sequences)
+        prompts = tuple(spec.prompt_length for spec in self.sequences)
         return (
             f"{plural(len(self.sequences), 'completion')} of {lengths} tokens"
             + (f", of which {trained} are not masked" if self.is_masked else "")
+            + (f", after prompts of {runs(prompts)}" if set(prompts) != {1} else "")
+            + (f", A {runs(advantages)}" if set(advantages) != {"1"} else "")
             + f", {plural(self.steps, 'optimizer step')}, micro-batch size {self.micro_batch_size}, "
             + plural(self.ranks, "rank")
         )

@@ -1,0 +1,1 @@
+"""What the launch laws compute from a recorded launch."""

@@ -1,0 +1,76 @@
+"""Judges a launch that was run from its rewards to its optimizer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from trainconform.conformance.judging.batch import Batch
+from trainconform.conformance.judging.expected import closest
+from trainconform.conformance.judging.sequences import require_steps
+from trainconform.conformance.judging.update import ExpectedOfActor, require_actor, require_critic
+from trainconform.contract.observation import Update
+from trainconform.contract.policies import Declared
+from trainconform.contract.raised import Raised
+from trainconform.contract.recipe_launcher import RecipeSeen
+from trainconform.contract.token_recipe import TokenRecipe
+from trainconform.fixtures.engine.trial import NotReached, Remark, Violation
+
+_LOUD = 10
+_TERMS = ("kl_beta", "entropy_bonus", "reward_kl_beta", "temperature", "gamma", "gae_lambda", "correction_bounds")
+_OFF_POLICY = ("clip_range", "clip_range_high", "dual_clip")
+
+
+def require_an_end(seen: RecipeSeen) -> None:
+    if isinstance(seen.outcome, Raised):
+        raise Violation("the launch does not finish its first batch", got=seen.outcome, line=seen.outcome.line)
+
+
+def _update(seen: RecipeSeen) -> Update:
+    if isinstance(seen.outcome, Raised):
+        raise NotReached
+    return seen.outcome
+
+
+def require_no_deadlock(seen: RecipeSeen) -> None:
+    if isinstance(raised := seen.outcome, Raised) and raised.kind == "a deadlock":
+        expected = "every rank in the same collective"
+        raise Violation(f"deadlock at {raised.message}", expected=expected, got="a job that hangs", line=raised.line)
+    _update(seen)
+
+
+def require_each_sequence_once(seen: RecipeSeen) -> None:
+    for trained in _update(seen).trained:
+        require_steps(trained)
+
+
+def _without(setting: str, recipe: TokenRecipe) -> TokenRecipe:
+    """An upper clip of its own is heard only if it can be told from the lower one."""
+    high = recipe.clip_bounds[1] - 1
+    if setting == "clip_range_high":
+        is_its_own = math.isfinite(recipe.clip_range) and not math.isclose(high, recipe.clip_range)
+        return replace(recipe, clip_range_high=recipe.clip_range if is_its_own else math.inf)
+    off: dict[str, Any] = {setting: getattr(TokenRecipe(), setting)}
+    return recipe if getattr(recipe, setting) == off[setting] else replace(recipe, clip_range_high=high, **off)
+
+
+def _is_silent(setting: str, batch: Batch, declared: Declared) -> bool:
+    if (recipe := _without(setting, batch.recipe)) == batch.recipe:
+        return False
+    seen, without = batch.update.actor, Batch(replace(batch.update, recipe=recipe), declared)
+    return all(
+        ExpectedOfActor(batch, seen, step).compare(ExpectedOfActor(without, seen, step).exact).share < _LOUD
+        for step in reversed(range(len(seen.steps)))
+    )
+
+
+def require_gradients(seen: RecipeSeen, declared: Declared) -> Remark:
+    batch = Batch(_update(seen), declared)
+    remarks = [require_actor(batch, "the gradient is not the oracle's")]
+    if batch.recipe.estimator == "gae":
+        remarks.append(require_critic(batch, "the critic's gradient is not the oracle's"))
+    # In a job of one step no ratio ever leaves 1, so its clips bear on nothing.
+    settings = (*_TERMS, *(_OFF_POLICY if len(batch.update.actor.steps) > 1 else ()))
+    silent = [seen.flags[own] for own in settings if _is_silent(own, batch, declared)]
+    return closest(remarks)._replace(unjudged=dict.fromkeys(silent, "on the tiny model it does not move the gradient"))

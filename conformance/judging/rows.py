@@ -1,0 +1,89 @@
+"""Judges the rows of a micro-batch's conditioning, and of its forward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from trainconform.conformance.judging import tolerance
+from trainconform.contract.data import Rollout, Text
+from trainconform.contract.lazy import torch
+from trainconform.contract.observation import Forward, Observation, digest, pairs_of
+from trainconform.fixtures import oracle
+from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.families import diffusion
+from trainconform.fixtures.families.base import Given
+from trainconform.reference import conditioning
+from trainconform.reference.families import family
+from trainconform.reference.model import Model
+from trainconform.reports.figures import Masks
+
+
+def samples_in(seen: Observation[Rollout], forward: Forward) -> list[Rollout]:
+    """The sample of each row."""
+    if None in forward.rows:
+        summary = "the model was given a latent that belongs to no pair"
+        raise Violation(summary, expected="the latents of the rollouts", got=f"pairs {list(forward.rows)}")
+    pairs = pairs_of(seen.samples)
+    return [pairs[row][0] for row in forward.rows if row is not None]
+
+
+def masks(given: Given, texts: Sequence[Text]) -> Masks:
+    """Where there is no mask, the model attends to everything."""
+    rows, width = given.embeds.shape[:2]
+    return Masks(
+        expected=conditioning.mask([text.length for text in texts], width),
+        got=[[True] * width] * rows if given.mask is None else torch.atleast_2d(given.mask).flatten(1).bool().tolist(),
+    )
+
+
+def check_rows(given: Given, texts: Sequence[Text]) -> None:
+    """Exact. The values under the padding are free."""
+    picture = masks(given, texts)
+    if len(given.embeds) != len(texts):
+        raise Violation("the batch has a wrong number of rows", expected=len(texts), got=len(given.embeds))
+    for row, text in enumerate(texts):
+        if not tolerance.identical(given.embeds[row, : text.length], text.embeds[: text.length]):
+            expected = f"its {text.length} tokens first, unchanged"
+            raise Violation(f"row {row} does not hold its own text", expected=expected, got="other values")
+        pooled = None if given.pooled is None or row >= len(given.pooled) else given.pooled[row]
+        if not tolerance.identical(pooled, text.pooled):
+            summary = f"row {row} does not hold its own pooled embedding"
+            raise Violation(summary, expected="that of its text", got="none" if pooled is None else "other values")
+    if picture.got != picture.expected:
+        expected, got = (
+            " ".join("".join("1" if token else "0" for token in row) for row in mask)
+            for mask in (picture.expected, picture.got)
+        )
+        raise Violation(
+            "the mask is not true on exactly each row's tokens", expected=expected, got=got, figures=[picture]
+        )
+
+
+@dataclass(frozen=True)
+class _Row:
+    latent: torch.Tensor = field(compare=False)
+    text: Text = field(compare=False)
+    time: float
+    content: object
+
+
+@lru_cache(maxsize=2048)
+def _alone(name: str, model: Model, row: _Row) -> torch.Tensor:
+    with torch.no_grad():
+        return family(name).velocity(model, row.latent[None], [row.time], [row.text])[0]
+
+
+def compare_alone(
+    seen: Observation[Rollout], forward: Forward, row: int, against: torch.Tensor | None = None
+) -> tolerance.Comparison:
+    """One row's velocity beside the oracle's for that latent, time and text alone, or beside `against`."""
+    tiny, text = diffusion(seen.recipe.family), samples_in(seen, forward)[row].positive
+    latent, time = tiny.latents_in(forward.inputs)[row], tiny.times_in(forward.inputs)[row]
+    alone = _Row(latent, text, time, (digest([latent]), oracle.content_of(text)))
+    exact, rounded = (
+        _alone(seen.recipe.family, oracle.model(seen.recipe, seen.weights, dtype, seen.device), alone)
+        for dtype in (torch.float64, torch.float32)
+    )
+    return tolerance.compare(forward.output[row], exact, rounded, against=against)

@@ -1,0 +1,91 @@
+"""Compares a trainer's numbers with the oracle's, to a tolerance calibrated on the case."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trainconform.contract.lazy import torch
+from trainconform.fixtures.engine.trial import Remark, Violation
+from trainconform.reports.figures import Accuracy, Figure
+
+FP32_EPS = 2.0**-23
+
+
+class Margin(NamedTuple):
+    """The tolerance is `multiple` times the oracle's own error at the trainer's dtype."""
+
+    multiple: float
+    floor: float
+    """The least noise that is believed: one sample of it can be small by luck."""
+
+
+FP32 = Margin(multiple=10, floor=1e-6)
+MARGINS = {"fp32": FP32, "bf16": Margin(multiple=4, floor=1.5e-2), "fp16": Margin(multiple=4, floor=2e-3)}
+
+
+class Comparison(NamedTuple):
+    error: float
+    noise: float
+    tolerance: float
+
+    @property
+    def holds(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def figure(self) -> Accuracy:
+        error = self.error if math.isfinite(self.error) else None
+        return Accuracy(error=error, noise=self.noise, tolerance=self.tolerance)
+
+    @property
+    def share(self) -> float:
+        """Of the tolerance, used up by the error."""
+        return self.error / self.tolerance
+
+    def remark(self) -> Remark:
+        return Remark(self.share, f"largest error {self.error:.2g}, tolerance {self.tolerance:.2g}", [self.figure])
+
+    def violation(self, summary: str, blame: str = "", figures: Sequence[Figure] = ()) -> Violation:
+        return Violation(
+            summary,
+            expected=f"a relative error of at most {self.tolerance:.2g} (the oracle's own is {self.noise:.2g})",
+            got=f"{self.error:.2g}" if math.isfinite(self.error) else "values that are not finite, or another shape",
+            blame=blame,
+            figures=[*figures, self.figure],
+        )
+
+
+def compare(
+    got: torch.Tensor,
+    exact: torch.Tensor,
+    rounded: torch.Tensor,
+    margin: Margin = FP32,
+    *,
+    against: torch.Tensor | None = None,
+    least_scale: float = 0.0,
+) -> Comparison:
+    """Relative L2 error. `exact` is the oracle in fp64, and `rounded` the oracle at the trainer's dtype.
+
+    With `against`, two results of the trainer's are compared, and the oracle only calibrates.
+    """
+    exact = exact.cpu()
+    scale = max(exact.norm().item(), least_scale, 1e-30)
+    noise = max((rounded.cpu().double() - exact).norm().item() / scale, margin.floor)
+    target = exact if against is None else against.cpu().double()
+    error = math.inf
+    if got.shape == target.shape:
+        error = (got.cpu().double() - target).norm().item() / scale
+    return Comparison(math.inf if math.isnan(error) else error, noise, margin.multiple * noise)
+
+
+def worst(comparisons: Sequence[Comparison]) -> Comparison:
+    return max(comparisons, key=lambda comparison: comparison.share)
+
+
+def identical(got: torch.Tensor | float | None, expected: torch.Tensor | None) -> bool:
+    """The same shape and values, whatever the dtype and the device."""
+    if got is None or expected is None:
+        return got is None and expected is None
+    return torch.equal(torch.as_tensor(got, dtype=torch.float64).cpu(), expected.cpu().double())

@@ -1,0 +1,57 @@
+"""Advantages for each token. Groups and whitening span the ranks."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainconform.contract.token_recipe import TokenRecipe
+from trainconform.reference.trainer.advantages import advantages
+from trainconform.reference.trainer.rows import Rows
+
+
+def _whitened(values: Tensor, mask: Tensor) -> Tensor:
+    kept = values[mask].double()
+    moments = torch.stack([torch.ones_like(kept).sum(), kept.sum(), kept.square().sum()])
+    dist.all_reduce(moments)
+    count, total, squares = map(float, moments)
+    return (values - total / count) / math.sqrt((squares - total**2 / count) / (count - 1) + 1e-8)
+
+
+def _group_relative(scores: Tensor, rollouts: Tensor, recipe: TokenRecipe) -> Tensor:
+    of_rollouts = scores.new_full([recipe.prompts * recipe.group_size], -math.inf).index_put((rollouts,), scores)
+    dist.all_reduce(of_rollouts, dist.ReduceOp.MAX)
+    groups = of_rollouts.view(-1, recipe.group_size)
+    relative = groups - groups.mean(1, keepdim=True)
+    if recipe.estimator == "rloo":
+        relative = relative * recipe.group_size / (recipe.group_size - 1)
+    elif recipe.estimator == "grpo":
+        labels = [row // recipe.group_size for row in range(groups.numel())]
+        relative = scores.new_tensor(advantages(groups.flatten().tolist(), labels))
+    return relative.flatten()[rollouts]
+
+
+def _backwards(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, decay: float) -> Tensor:
+    """GAE, which steps over masked tokens."""
+    result = torch.zeros_like(rewards)
+    running = next_value = torch.zeros_like(rewards[:, 0])
+    for column in reversed(range(rewards.shape[1])):
+        error = rewards[:, column] + gamma * next_value - values[:, column]
+        running = torch.where(mask[:, column], error + gamma * decay * running, running)
+        next_value = torch.where(mask[:, column], values[:, column], next_value)
+        result[:, column] = running
+    return result
+
+
+def estimate(outcomes: Tensor, rows: Rows, recipe: TokenRecipe) -> tuple[Tensor, Tensor]:
+    """The advantages, and the critic's targets."""
+    rewards = -recipe.reward_kl_beta * (rows.old - rows.reference) * rows.mask
+    rewards[range(len(outcomes)), (rows.ids != 0).sum(1) - 2] += outcomes
+    if recipe.estimator == "gae":
+        raw = _backwards(rewards, rows.values, rows.mask, recipe.gamma, recipe.gae_lambda)
+    elif recipe.estimator == "reinforce++":
+        raw = _backwards(rewards, torch.zeros_like(rewards), rows.mask, recipe.gamma, 1)
+    else:
+        raw = _group_relative(rewards.sum(1), rows.rollouts, recipe)[:, None].expand_as(rewards)
+    return _whitened(raw, rows.mask & rows.own) if recipe.whitens else raw, raw + rows.values

@@ -1,0 +1,81 @@
+"""`trainconform init --pin`: lists today's failures as known, each pinned to its findings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tomlkit
+
+from trainconform.conformance import all_laws
+from trainconform.fixtures.engine.results import Known
+from trainconform.reports import wording
+from trainconform.reports.model import EXIT_STATUS, Check, Report
+from trainconform.reports.terminal import Terminal
+from trainconform.runner.certify import Certification
+from trainconform.runner.files import read_text, write_text
+from trainconform.runner.journal import Order
+from trainconform.runner.known import by_mode, known_key
+from trainconform.runner.settings import SettingsFile
+from trainconform.runner.supervisor import default_workers
+from trainconform.runner.target import choose_target, located
+
+
+def _survey(file: SettingsFile, terminal: Terminal) -> Report:
+    settings, folder = file.load(), file.path.parent
+    order = Order(
+        target=choose_target(None, None, settings, folder),
+        laws=list(all_laws()),
+        overrides=settings.policies,
+        stand_ins=settings.stand_ins,
+        scenarios=settings.scenarios,
+        launches=[located(launch, folder) for launch in settings.launches],
+        surveyed=list(all_laws()),
+    )
+    with terminal.progress() as on_progress:
+        certification = Certification(order, default_workers(), on_contract=terminal.contract, on_progress=on_progress)
+        report = certification.run()
+    if certification.interrupted:
+        raise KeyboardInterrupt
+    return report
+
+
+def _entries(check: Check, listed: dict[str, Known]) -> Iterator[tuple[str, Known]]:
+    """A reason that the user wrote stays."""
+    contract, _, law = check.id.partition(".")
+    known = by_mode(check.id, listed)
+    if check.outcome == "failed" or known:
+        for mode, pins in check.pins.items():
+            reason = known.get(mode, next(iter(known.values()), Known(check.message))).reason
+            yield check.id if mode == "default" else f"{contract}.{mode}.{law}", Known(reason, pins)
+
+
+def _rewrite(file: SettingsFile, entries: dict[str, Known]) -> None:
+    document = tomlkit.parse(read_text(file.path))
+    ours: Any = document.get("tool", {}).get("trainconform", document)
+    table = tomlkit.table()
+    for key, (reason, pins) in entries.items():
+        pinned = tomlkit.inline_table()
+        pinned.update(reason=reason, findings=pins or [])
+        table[key] = reason if pins is None else pinned
+    ours["known_failures" if "known_failures" in ours else "known-failures"] = table
+    write_text(file.path, tomlkit.dumps(document))
+
+
+def pin(file: SettingsFile) -> int:
+    terminal, listed = Terminal(), file.load().known()
+    report = _survey(file, terminal)
+    unanswered = {check.id for check in report.checks if check.outcome in ("error", "not-covered")}
+    entries = {key: own for key, own in listed.items() if known_key(key)[0] in unanswered}
+    entries |= {key: own for check in report.checks for key, own in _entries(check, listed)}
+    if entries != listed:
+        _rewrite(file, entries)
+    for check in report.checks:
+        if check.pins and by_mode(check.id, entries):
+            terminal.say(f"Pinned {check.id}: {check.message}")
+    for key in sorted(listed.keys() - entries.keys()):
+        if not by_mode(known_key(key)[0], entries):
+            terminal.say(f"Removed {key}, which no longer fails ({listed[key].reason})")
+    errors = [trouble for trouble in wording.troubles(report) if trouble.outcome == "error"]
+    for trouble in errors:
+        terminal.say(f"{wording.affected(trouble.checks)} gave no answer, which cannot be pinned: {trouble.message}")
+    terminal.say(f"Known failures in {file.path}: {len(entries)}. `trainconform run --verbose` tells each in full.")
+    return EXIT_STATUS["error"] if errors else 0

@@ -1,0 +1,146 @@
+"""What was seen of a launch, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from trainconform.contract.data import Rollout
+from trainconform.contract.observation import Line, Observation, Weights
+from trainconform.contract.policies import Declared
+from trainconform.contract.raised import Raised
+from trainconform.contract.recipe import Dynamics, Recipe, Sampling
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(Dynamics, Sampling):
+    """What a trainer asks of the sampling engine."""
+
+    prompt: str
+    seeds: Sequence[int]
+    """One for each sample."""
+    sde_steps: Sequence[int] | None = None
+    """The steps that draw noise. None is all."""
+    kernel: Literal["flow", "dance", "cps"] = "flow"
+    constant: Literal["in", "out"] = "in"
+
+
+class Served(NamedTuple):
+    request: Request
+    engine: str
+    weights: Weights
+    """What the engine held, LoRA merged."""
+    ignored: Sequence[str]
+    """Weights that it had been sent, and that its model does not have."""
+    line: Line | None
+
+
+class Drawn(NamedTuple):
+    """How a trainer's own sampler made one sample. Tensors have a row for each step, in the dtype that they had."""
+
+    rank: int
+    latents: torch.Tensor
+    """What the model was given."""
+    positive: torch.Tensor
+    """What it gave for the prompt."""
+    negative: Mapping[int, torch.Tensor]
+    """By step, where it was given another text too."""
+    scheduled: torch.Tensor
+    """The timesteps, by the scheduler."""
+    noise: torch.Tensor
+    """Of each step that drew some: how far the next latent lies from the oracle's mean, in standard deviations."""
+    rewarded_as: str | None
+    """The prompt that the reward model was given with its image."""
+    line: Line | None
+
+
+class Update(NamedTuple):
+    """What the optimizer made of one step."""
+
+    optimizer: str
+    groups: Sequence[Mapping[str, Any]]
+    """The settings of each group of parameters."""
+    moved: frozenset[str]
+    """The weights that the optimizer holds, and that had a gradient."""
+    left_out: frozenset[str]
+    """Trainable weights that it does not hold."""
+    lora_scales: frozenset[float]
+    after: Weights
+    skipped: bool
+    """By a loss scaler, which had found an overflow."""
+    line: Line | None
+
+
+@dataclass(frozen=True)
+class Round:
+    """One rollout of a launch. Its samples have their rewards, and no advantages."""
+
+    number: int
+    seen: Observation[Rollout]
+    served: Sequence[Served]
+    sampled_log_probs: Sequence[torch.Tensor]
+    """Of each sample. Those that the engine reported differ a little, as a real engine's do."""
+    updates: Sequence[Update]
+    warnings: Sequence[str]
+    has_nan_reward: bool
+    drawn: Sequence[Drawn] = ()
+    """In place of `served`, where the trainer samples by itself."""
+
+    @property
+    def line(self) -> Line | None:
+        """Where the trainer asked for its samples."""
+        return next((own.line for own in self.served or self.drawn), None)
+
+
+class Stuck(NamedTuple):
+    summary: str
+    line: Line | None
+    timelines: Sequence[Mapping[str, Any]]
+
+
+class TextLength(NamedTuple):
+    """A text's own, and what a forward was given of it."""
+
+    tokens: int
+    tokens_seen: int
+    line: Line | None
+
+
+@dataclass(frozen=True)
+class RunSeen:
+    name: str
+    recipe: Recipe
+    """By the options as they were written, never by what the trainer derived from them."""
+    declared: Declared
+    checkpoint: Weights
+    rounds: Sequence[Round]
+    ranks: int
+    reduce_precisions: frozenset[str]
+    raised: Raised | None
+    stuck: Stuck | None
+
+
+@dataclass(frozen=True)
+class LaunchSeen:
+    exact: RunSeen
+    """In fp32, with the real clip range."""
+    native: RunSeen
+    """In the launch's own dtypes, and last on a NaN reward."""
+    resumed: RunSeen | None
+    """The last rollout of `exact` again, from its checkpoint."""
+    long_text: TextLength | None
+    """At the real model's length, where all texts have one. Elsewhere one group of `exact` has the longest."""
+    prompts: Sequence[str]
+    flags: Mapping[str, str] = field(default_factory=dict)
+    """The option behind each field of the recipe, where one is known."""
+    raised_in_evaluation: Raised | None = None
+    """If so, these runs were made again without it."""
+    all_equal: RunSeen | None = None
+    """One rollout whose rewards are all equal, for a trainer that then has nothing left to train on."""
+
+    def option(self, setting: str) -> str:
+        return self.flags.get(setting, setting)

@@ -1,0 +1,132 @@
+"""What a job is asked to do: its model family, objective and options. The oracle follows it."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Literal, TypeVar
+
+Precision = Literal["fp32", "bf16", "fp16"]
+Part = TypeVar("Part", "Objective", "Dynamics")
+DEFAULT_FAMILY = "qwen-image"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """The settings of the loss terms."""
+
+    clip_range: float = math.inf
+    clip_range_high: float | None = None
+    """Where the ratio may rise further than it may fall."""
+    dual_clip: float = math.inf
+    """The greatest ratio that counts for a negative advantage."""
+    advantage_limit: float = math.inf
+    kl_beta: float = 0.0
+    kl_variance: Literal["step", "rate", "none"] = "step"
+    """What the KL term divides by: twice the variance of the step, twice that per unit of sigma, or nothing."""
+    kl_of: Literal["mean", "velocity"] = "mean"
+    """Whose distance from the base model's it measures."""
+
+    @property
+    def clip_bounds(self) -> tuple[float, float]:
+        return 1 - self.clip_range, 1 + (self.clip_range if self.clip_range_high is None else self.clip_range_high)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dynamics:
+    """All that a pair's log-probability depends on, besides the model, the rollout and the policies."""
+
+    noise_level: float = 0.7
+    guidance_scale: float = 0.0
+    true_cfg_scale: float | None = None
+    second_guidance_scale: float | None = None
+    """Of the second network, in a family that has two."""
+    num_train_timesteps: int = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """What else reaches the sampler. None is whatever the trainer chooses."""
+
+    denoising_steps: int = 10
+    shift: float | None = None
+    negative_prompt: str | None = None
+    height: int | None = None
+    width: int | None = None
+    frames: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    ranks: int = 1
+    rollouts: int = 1
+    prompts: int = 1
+    """In one rollout, over all ranks."""
+    group_size: int = 1
+    spreads_groups: bool = False
+    """Whether every rank makes an equal part of each group, whose size must then be a multiple of the ranks."""
+    request_size: int | None = None
+    """The most samples in one request to the engine."""
+    sde_window: int | None = None
+    """How many steps of a sample draw noise. None is all."""
+    sde_candidates: tuple[int, ...] | None = None
+    """The steps from which the window is drawn."""
+    skipped_last: int = 0
+    """So many of the last denoising steps are not trained on."""
+    trained_steps: int | None = None
+    """So many of a sample's other steps are trained on, by the trainer's choice. None is all."""
+    steps: int = 1
+    """Optimizer steps for one rollout."""
+    passes: int = 1
+    """How often each pair is trained on."""
+    micro_batch_size: int = 1
+    """In pairs."""
+    tile_samples: int | None = None
+    """Where a micro-batch is a tile of samples by steps: its samples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizing:
+    """None is whatever the trainer chooses."""
+
+    optimizer: Literal["adamw"] | None = None
+    learning_rate: float | None = None
+    learning_rate_is_constant: bool = True
+    beta1: float | None = None
+    beta2: float | None = None
+    adam_eps: float | None = None
+    weight_decay: float | None = None
+    max_grad_norm: float = math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
+    family: str = DEFAULT_FAMILY
+    precision: Precision = "fp32"
+    """Of the forward."""
+    reduce_precision: Precision | None = None
+    master_precision: Precision | None = None
+    lora_rank: int = 0
+    """0 trains the whole model."""
+    lora_alpha: float = 0.0
+    lora_targets: tuple[str, ...] | None = None
+    lora_as_built: bool = False
+    """For LoRA whose rank and alpha are no options: the oracle takes them from the trainer's layers."""
+    algorithm: str = "grpo"
+    """Any other has no oracle, and its gradient is unjudged."""
+    baseline: Literal["group", "batch"] = "group"
+    """Whose mean reward an advantage is measured from."""
+    whitens: bool = False
+    """Whether the advantages are then divided by their own standard deviation over the rollout."""
+    recomputes_old_log_probs: bool = False
+    """Whether ratios count from the trainer's own forward before the first step, and not from the sampler's."""
+
+    @property
+    def pairs_per_sample(self) -> int:
+        return self.sde_window or self.denoising_steps
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_rank else 0.0
+
+    def part(self, kind: type[Part]) -> Part:
+        """Jobs that differ only elsewhere have equal parts, and so share the oracle's work."""
+        return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})

@@ -1,0 +1,77 @@
+"""Launches of which only a part is run: a language model's, from the rewards to the optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from trainconform.contract.data import Completion, ObjectiveJob
+from trainconform.contract.errors import CannotRun
+from trainconform.contract.launcher import Launcher
+from trainconform.contract.observation import Update
+from trainconform.contract.raised import Raised
+from trainconform.contract.token_recipe import TokenRecipe
+
+Meaning = TypeVar("Meaning")
+
+
+class ReadRecipe(NamedTuple):
+    recipe: TokenRecipe
+    """At its real sizes."""
+    policies: Mapping[str, Any]
+    """As in {"advantages.std": "none"}."""
+    masks: tuple[str, ...]
+    """The options of the feature `masks` that the job would meet."""
+    others: Mapping[str, object]
+    """The options that were written, and did not go into the recipe."""
+    path: tuple[object, ...] = ()
+    """The values of those that choose which code runs. Launches that differ in them share no run."""
+
+
+class Given:
+    """The options as they were written, over the parser's defaults. Notes which are read."""
+
+    def __init__(self, value_of: Callable[[str], Any]) -> None:
+        self._value_of, self.read = value_of, set[str]()
+
+    def __getitem__(self, flag: str) -> Any:
+        self.read.add(flag)
+        return self._value_of(flag)
+
+    def meaning(self, flag: str, meanings: Mapping[Any, Meaning]) -> Meaning:
+        if self[flag] not in meanings:
+            raise CannotRun(f"the oracle does not have {flag}={self[flag]}")
+        return meanings[self[flag]]
+
+
+class RecipeLauncher(Launcher):
+    uses_hydra: bool = False
+    """Whether its options are KEY=VALUE words."""
+
+    config_flag: str = ""
+    """The option that names a YAML file of options. Such a file is then a launch too."""
+
+    environment: Mapping[str, str] = {}
+    """What its scripts would find out by starting a program."""
+
+    outside: Mapping[str, str] = {}
+    """Patterns of options that only the rest of the job reads, each with the part that it belongs to."""
+
+    of_the_model: Sequence[str] = ()
+    """Variables and calls that give the options of the model's shape. One that cannot be resolved is left out."""
+
+    def read(self, args: Sequence[str], processes: int) -> ReadRecipe:
+        """By the trainer's own parser. Raises CannotRun for an objective that the oracle does not have."""
+        raise NotImplementedError
+
+    def train(self, entry: str, args: Sequence[str], job: ObjectiveJob, completions: list[Completion]) -> None:
+        """As `train_objective`, under `entry` and `args`. Of `job.recipe` it takes the sizes and the dual clip."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RecipeSeen:
+    outcome: Update | Raised
+    flags: Mapping[str, str]
+    """The option behind each field of the recipe."""

@@ -1,0 +1,30 @@
+"""Asks git about a checkout, and changes nothing in it."""
+
+import os
+import subprocess
+from pathlib import Path
+
+
+class GitError(Exception):
+    pass
+
+
+def git(folder: Path, *arguments: str) -> bytes:
+    # Without optional locks, `git status` does not rewrite the index.
+    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=30, env=environment)
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise GitError(f"git cannot be run: {error}") from None
+    if done.returncode:
+        raise GitError(os.fsdecode(done.stderr).partition("\n")[0])
+    return done.stdout
+
+
+def answer(folder: Path, *arguments: str) -> str | None:
+    """None where git has none."""
+    try:
+        return os.fsdecode(git(folder, *arguments)).strip()
+    except GitError:
+        return None

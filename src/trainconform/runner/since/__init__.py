@@ -1,0 +1,1 @@
+"""`--since`: which changed lines ran under a law."""

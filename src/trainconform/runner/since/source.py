@@ -1,0 +1,122 @@
+"""Says of each line of a Python file whether it ran, never ran, or is nothing that a law could run."""
+
+import ast
+import io
+import tokenize
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from importlib.util import decode_source
+from types import CodeType
+
+Status = bool | None
+"""Whether it ran. None for comments, imports, and definitions that are in use."""
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_Block = ast.stmt | ast.ExceptHandler
+_NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
+
+
+def _span(node: _Block) -> range:
+    first = min(own.lineno for own in (node, *getattr(node, "decorator_list", ())))
+    return range(first, (node.end_lineno or node.lineno) + 1)
+
+
+def _inner(node: ast.AST) -> Iterator[_Block]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, _Block):
+            yield child
+        elif isinstance(child, ast.match_case):
+            yield from _inner(child)
+
+
+def _names_in(node: ast.AST) -> Iterator[tuple[str, int]]:
+    for own in ast.walk(node):
+        if isinstance(own, ast.Name | ast.Attribute) and isinstance(own.ctx, ast.Load):
+            yield own.id if isinstance(own, ast.Name) else own.attr, own.lineno
+
+
+def _defined_by(node: _Block) -> list[str]:
+    if isinstance(node, ast.ClassDef):
+        return [node.name]
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
+    return [own.id for target in targets for own in ast.walk(target) if isinstance(own, ast.Name)]
+
+
+def _does_nothing(node: _Block) -> bool:
+    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_docstring or isinstance(node, ast.Global | ast.Nonlocal)
+
+
+def _lines_with_instructions(code: CodeType) -> set[int]:
+    nested = (_lines_with_instructions(own) for own in code.co_consts if isinstance(own, CodeType))
+    return {line for *_, line in code.co_lines() if line}.union(*nested)
+
+
+class Source:
+    def __init__(self, data: bytes, ran: Collection[int] = ()) -> None:
+        """Raises SyntaxError or ValueError if this is no Python."""
+        self._text, self._ran = decode_source(data), set(ran)
+        self.lines = self._text.removesuffix("\n").split("\n") if self._text else []
+        self.tree = ast.parse(self._text)
+
+    @cached_property
+    def code_lines(self) -> set[int]:
+        """All but comments, blank lines and docstrings."""
+        tokens = (
+            own for own in tokenize.generate_tokens(io.StringIO(self._text).readline) if own.type not in _NOT_CODE
+        )
+        idle = (_span(node) for node in ast.walk(self.tree) if isinstance(node, _Block) and _does_nothing(node))
+        return {line for own in tokens for line in range(own.start[0], own.end[0] + 1)}.difference(*idle)
+
+    @cached_property
+    def in_functions(self) -> set[int]:
+        functions = (node for node in ast.walk(self.tree) if isinstance(node, _Function))
+        return {line for node in functions for statement in node.body for line in _span(statement)}
+
+    def names_read(self) -> set[str]:
+        """By lines that ran, and by the signatures of functions that ran."""
+        read = {name for name, line in _names_in(self.tree) if line in self._ran}
+        for node in ast.walk(self.tree):
+            if isinstance(node, _Function) and self._any_ran(node.body):
+                read.update(name for part in (node.args, *node.decorator_list) for name, _ in _names_in(part))
+        return read
+
+    def _any_ran(self, nodes: Iterable[_Block]) -> bool:
+        return any(not self._ran.isdisjoint(_span(node)) for node in nodes)
+
+    def statuses(self, in_use: Collection[str]) -> dict[int, Status]:
+        """`in_use` are the names that were read under a law, in any file."""
+        used = set(in_use)
+        # Last first, so that a constant from which a used one is made is in use too.
+        for node in reversed(self.tree.body):
+            if not isinstance(node, ast.ClassDef) and used.intersection(_defined_by(node)):
+                used.update(name for name, _ in _names_in(node))
+        instructions = _lines_with_instructions(compile(self.tree, "<changed>", "exec", dont_inherit=True))
+        skipped = instructions - self._ran
+        statuses: dict[int, Status] = {}
+
+        def mark(node: _Block) -> None:
+            status = self._status(node, used)
+            for line in _span(node):
+                # One line of a statement may be skipped, as a branch of a conditional expression is.
+                statuses[line] = False if status and line in skipped else status
+            for inner in _inner(node):
+                mark(inner)
+
+        for node in self.tree.body:
+            mark(node)
+        return {line: status for line, status in statuses.items() if line in self.code_lines}
+
+    def _status(self, node: _Block, used: set[str]) -> Status:
+        if isinstance(node, _Function):
+            return None if self._any_ran(node.body) else False
+        if node.lineno in self.in_functions:
+            return self._any_ran([node])
+        if isinstance(node, ast.Import | ast.ImportFrom | ast.Pass) or _does_nothing(node):
+            return None
+        if any(name in used or name.startswith("__") for name in _defined_by(node)):
+            return None
+        if self._any_ran([node]):
+            return None if isinstance(node, ast.ClassDef) else True
+        inner = [self._status(own, used) for own in _inner(node)]
+        return None if inner and False not in inner else False

@@ -1,0 +1,72 @@
+"""Reads a trainer's launches in a child process, and runs none of them beyond its parser."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from trainconform.contract.cases.launch import LaunchCase
+from trainconform.contract.errors import CannotRun
+from trainconform.contract.recipe import Recipe
+from trainconform.contract.scenario import Scenario
+from trainconform.fixtures.engine.probe import Setup
+from trainconform.fixtures.observe.launch.finding import Launch
+from trainconform.fixtures.probes.launch import LAUNCHES, launches_of, runs_of
+from trainconform.fixtures.scripts.options import hidden
+from trainconform.runner.journal import Order
+from trainconform.runner.supervisor import child, new_journal
+
+_FILE = "survey.json"
+
+
+class Surveyed(BaseModel):
+    name: str
+    obstacle: str = ""
+    """Why it cannot be driven."""
+    scenario: Scenario | None = None
+
+
+_SURVEY = TypeAdapter(list[Surveyed])
+
+
+def _scenario(name: str, recipe: Recipe) -> Scenario | None:
+    """None where the sizes are beyond a scenario's limits."""
+    sizes = {"ranks": recipe.ranks, "prompts": recipe.prompts, "repeats": recipe.group_size, "steps": recipe.steps}
+    sizes |= {"sde-steps": recipe.pairs_per_sample, "micro-batch-size": recipe.micro_batch_size}
+    with suppress(ValidationError):
+        return Scenario.model_validate({"name": name, **sizes})
+    return None
+
+
+def _surveyed(setup: Setup, launch: Launch) -> Surveyed:
+    secrets: list[str] = []
+    try:
+        runs = runs_of(setup, launch, LaunchCase(launch.name), secrets)
+    except CannotRun as trouble:
+        return Surveyed(name=launch.name, obstacle=hidden(str(trouble), secrets))
+    return Surveyed(name=launch.name, scenario=_scenario(launch.mode, runs.scenario) if runs.scenario else None)
+
+
+def write_survey() -> None:
+    """In the child."""
+    from trainconform.runner.worker import assignment, examination
+
+    found: list[Surveyed] = []
+    if (own := examination()) and LAUNCHES.contract in own.host.adapter.contracts:
+        probe = replace(LAUNCHES, own_sweep=lambda setup, *_: found.extend(_survey(setup)))
+        if error := own.sweep(probe, "cpu").error:
+            found.append(Surveyed(name="Every other launch" if found else "Every launch", obstacle=error))
+    (assignment()[0].folder / _FILE).write_bytes(_SURVEY.dump_json(found, by_alias=True, exclude_unset=True))
+
+
+def _survey(setup: Setup) -> list[Surveyed]:
+    return [_surveyed(setup, launch) for launch in launches_of(setup, [])]
+
+
+def survey_in_child(order: Order) -> list[Surveyed]:
+    with new_journal(order) as journal:
+        with child(journal, order, ["-c", f"from {__name__} import write_survey; write_survey()"]) as process:
+            process.wait()
+        if not (file := journal.folder / _FILE).exists():
+            return [Surveyed(name="Every launch", obstacle="the process that read them hung or died")]
+        return _SURVEY.validate_json(file.read_bytes())
