@@ -1,0 +1,45 @@
+"""What users wrote and stored with an earlier release still works. Stored reports are in test_reports.py."""
+
+import shutil
+
+import pytest
+
+from tests.commands import ROOT, trainconform
+from tests.forks import Fork, write_fork
+from trainconform.adapters import Reference
+from trainconform.conformance import all_laws
+from trainconform.fixtures.engine.examination import Examination
+from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.engine.shrink import codec
+from trainconform.runner.files import read_case
+
+STORED = ROOT / "tests/stored/v1"
+
+
+def replayed(file, adapter):
+    saved = read_case(file)
+    (probe,) = (probe for probe in all_laws()[saved.law].probes if probe.name == saved.probe)
+    examination = Examination(adapter, Options(may_fork=True), selected=[saved.law])
+    sweep = examination.sweep(probe, "cpu", (saved.mode, codec(probe.case_type).validate_python(saved.case)))
+    assert sweep.error is None
+    return sweep.tallies[0]
+
+
+def test_version_1_settings_drive_a_version_1_subclass(tmp_path):
+    write_fork(tmp_path)
+    for name in ("trainconform.toml", "subclass.py"):
+        shutil.copy(STORED / name, tmp_path)
+    done = trainconform("run", "--stage=mine", cwd=tmp_path)
+    assert (done.status, done.ids("known-failure"), len(done.ids("passed"))) == (0, {"conditioning.mixed-shapes"}, 13)
+    assert [scenario["would"] for scenario in done.report["scenarios"]] == ["run"]
+
+
+@pytest.mark.parametrize("file", sorted((STORED / "cases").iterdir()), ids=lambda file: file.stem)
+def test_the_reference_holds_on_each_version_1_case(file):
+    tally = replayed(file, Reference())
+    assert (tally.cases, tally.finding) == (1, None)
+
+
+def test_a_version_1_case_means_qwen_image(tmp_path):
+    only_on_qwen_image = ("conditioning", "timesteps / num_train_timesteps if", "timesteps / 999 if")
+    assert replayed(STORED / "cases/gradient.steps.json", Fork(write_fork(tmp_path, only_on_qwen_image))).finding
