@@ -1,0 +1,189 @@
+"""Launches as a user meets them: the report, bad input, and trainers that misbehave."""
+
+import shutil
+import uuid
+
+import pytest
+
+from tests.broken.launch import RAW_REWARDS
+from tests.commands import FORK, ROOT, assert_usage_error, marked_processes, trainconform
+from tests.forks import Fork, examine, with_outcome, write_fork
+from trainconform.conformance import all_laws
+from trainconform.fixtures.engine.examination import Examination
+from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.hosting.scripts import import_file
+from trainconform.fixtures.probes.launch import LAUNCHES
+from trainconform.runner.journal import Order
+from trainconform.runner.survey import survey_in_child
+from trainconform.runner.target import Target
+
+TOY = "--adapter", "adapter.py:Toy", "-n", "1"
+SYNC = "    server.push(dict(model.named_parameters()))\n"
+STEP = "    optimizer.step()\n"
+AS_A_RAY_ACTOR = [
+    ("adapter.py", '    scripts = ("*.sh",)\n', '    scripts = ("*.sh",)\n    uses_ray = True\n'),
+    ("train.py", "import serving\n", "import ray\nimport serving\n"),
+    ("train.py", "serving.Client()", "ray.remote(serving.Client).remote()"),
+    ("train.py", SYNC, "    ray.get(server.push.remote(model.state_dict()))\n"),
+    ("train.py", "[server.generate(", "[server.generate.remote("),
+    ("train.py", "in groups:", "in ray.get(groups):"),
+]
+
+
+@pytest.fixture
+def toy(tmp_path):
+    def edited(*edits):
+        folder = shutil.copytree(ROOT / "examples/toy_launch", tmp_path / "toy")
+        for name, old, new in edits:
+            text = (folder / name).read_text()
+            assert text.count(old) == 1, old
+            (folder / name).write_text(text.replace(old, new))
+        return folder
+
+    return edited
+
+
+def launched(folder, *named, may_fork=True):
+    """The results of the launches, run in this process."""
+    adapter = import_file(folder / "adapter.py").Toy(folder)
+    examination = Examination(adapter, Options(may_fork=may_fork, launches=named), selected=all_laws())
+    sweep = examination.sweep(LAUNCHES, "cpu")
+    assert not sweep.error and len(sweep.tallies) == 9 * len(sweep.launches)
+    return sweep.launches, {tally.law: tally.finding.witness for tally in sweep.tallies if tally.finding}
+
+
+def files_in(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_the_example_is_conformant_and_its_report_says_what_was_overridden(toy, tmp_path):
+    folder = toy(("train.py", STEP, f"{STEP}    Path('loss.log').write_text('')\n"))
+    before = files_in(folder)
+    done = trainconform("run", "--adapter", folder / "adapter.py:Toy", "--source", folder, cwd=tmp_path)
+    assert (done.status, done.report["verdict"], len(done.ids("passed"))) == (0, "conformant", 8), done
+    (launch,) = done.report["launches"]
+    assert (launch["name"], launch["outcome"], launch["unjudged"]) == ("train.sh", "passed", {})
+    assert launch["overridden"]["--prompts"] == "32 → 4"
+    assert files_in(folder) == before
+
+
+def test_a_failure_is_placed_blamed_drawn_and_replayed(tmp_path):
+    fork = write_fork(tmp_path, RAW_REWARDS)
+    done = trainconform("run", *FORK, "--select", "launch", cwd=fork)
+    assert (done.status, done.ids("failed")) == (1, {"launch.gradient"}), done
+    failure = done.checks["launch.gradient"]["failure"]
+    assert "step 0 (exact run, rollout 0)" in failure["summary"] and "weigh" in failure["blame"]
+    assert failure["where"]["file"] == "forked_trainer/loop.py"
+    path = done.report["launches"][0]["path"]
+    assert [[path["stages"][at] for at in row["broken"]] for row in path["rows"][:2]] == [["steps"], []]
+    assert "exact run, rollout 0" in (done.folder / "report.html").read_text(encoding="utf-8")
+    assert trainconform("replay", done.folder / "cases/launch.gradient.json", cwd=fork).status == 1
+
+
+def test_launches_that_differ_only_in_what_is_overridden_are_judged_once(toy):
+    (first, more_prompts, more_noise), _ = launched(toy(), "train.sh", "train.sh --prompts 64", "train.sh --noise 0.9")
+    assert [own.outcome for own in (first, more_prompts, more_noise)] == ["passed"] * 3
+    assert (more_prompts.same_as, more_noise.same_as) == ("train.sh", None)
+
+
+def test_an_option_that_the_oracle_does_not_know_is_listed_and_its_secret_is_not(toy):
+    option = 'parser.add_argument("--log-dir")\n'
+    folder = toy(("train.py", option, f'{option}parser.add_argument("--ema")\nparser.add_argument("--api-key")\n'))
+    (launch,), _ = launched(folder, "train.sh --ema 0.9 --api-key hunter2hunter2")
+    assert "--ema" in launch.unjudged and "hunter2" not in launch.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("edits", "words"),
+    [
+        ([("train.sh", "python train.py", "echo train.py")], "no command starts the trainer's entry point"),
+        ([("train.sh", "--lr 1e-5", '--lr "$(cat lr.txt)"')], "--launch 'train.sh --lr VALUE'"),
+        ([("train.sh", "--lr 1e-5", "--rate 1e-5")], "parser rejects the options (unrecognized arguments: --rate"),
+        ([("train.sh", "stabilityai/stable-diffusion-3.5-medium", "acme/painter")], "acme/painter"),
+        ([("adapter.py", "    inert =", '    libraries = ("no_such_library",)\n    inert =')], "no_such_library"),
+        ([("train.py", SYNC, "    __import__('os').system('true')\n")], "starts a program of its own"),
+        ([("train.py", SYNC, "    Path('serving.py').write_text('')\n")], "serving.py; give that option"),
+    ],
+    ids=["no command", "unresolved", "rejected", "unknown family", "missing library", "a program", "writes"],
+)
+def test_what_cannot_be_driven_is_an_error_if_named_and_not_covered_if_found(edits, words, toy):
+    folder = toy(*edits)
+    before = files_in(folder)
+    for named, outcome in [(["train.sh"], "error"), ([], "not-covered")]:
+        (launch,), findings = launched(folder, *named)
+        assert (launch.outcome, findings) == (outcome, {}) and words in launch.reason, launch.reason
+    assert files_in(folder) == before
+
+
+def test_a_launch_that_is_not_covered_leaves_the_run_green_but_partial(toy):
+    folder = toy(("train.sh", "--lr 1e-5", "--rate 1e-5"))
+    done = trainconform("run", *TOY, cwd=folder)
+    assert (done.status, done.report["verdict"]) == (0, "partial") and "train.sh is not covered" in done.out
+    (folder / "trainconform.toml").write_text('launches = ["train.sh"]')
+    assert trainconform("run", *TOY, cwd=folder).status == 3
+
+
+def test_a_launch_needs_a_file_and_a_launch_law(tmp_path):
+    assert_usage_error(trainconform("run", "--launch", "'open", cwd=tmp_path), "every quote closed")
+    assert_usage_error(trainconform("run", "--launch", "a.sh", "--select", "split", cwd=tmp_path), "every launch law")
+
+
+@pytest.mark.parametrize(
+    ("statement", "outcome", "words"),
+    [
+        ("raise SystemExit(0)", "failed", "launch.runs"),
+        ("raise SystemExit(4)", "failed", "launch.runs"),
+        ("[][0]", "failed", "launch.runs"),
+        ("__import__('os')._exit(0)", "error", "ended without an answer"),
+        ("__import__('ctypes').string_at(0)", "error", "crashed at train.py:"),
+    ],
+)
+def test_a_launch_that_ends_early_never_passes(statement, outcome, words, toy):
+    (launch,), _ = launched(toy(("train.py", STEP, f"{STEP}    {statement}\n")))
+    assert launch.outcome == outcome and words in launch.reason, launch.reason
+
+
+def test_a_launch_that_hangs_ends_in_a_whole_report_and_leaves_no_process(toy):
+    folder, mark = (
+        toy(("train.py", STEP, f"{STEP}    __import__('os').fork(); __import__('time').sleep(999)\n")),
+        uuid.uuid4().hex,
+    )
+    done = trainconform("run", *TOY, "--timeout", "3", cwd=folder, env={"TEST_MARK": mark})
+    assert done.status == 3 and "hung at train.py:" in done.report["launches"][0]["reason"], done
+    assert not marked_processes(mark)
+
+
+def test_ray_actors_are_stood_in_for(toy):
+    (launch,), findings = launched(toy(*AS_A_RAY_ACTOR))
+    assert (launch.outcome, findings) == ("passed", {}), launch.reason
+
+
+def test_a_text_of_one_length_is_tried_at_its_real_length(toy):
+    _, findings = launched(toy(("train.py", 'sample["text"][None]', 'sample["text"][None, :256]')))
+    assert {law: own.got for law, own in findings.items()} == {"launch.on-policy": "256"}
+
+
+def test_without_forking_from_the_observer(toy):
+    """As in a fork's own pytest run, and beside a GPU."""
+    (launch,), _ = launched(toy(), may_fork=False)
+    assert launch.outcome == "passed", launch.reason
+
+
+def test_a_refactor_is_no_fault(tmp_path):
+    edits = [("loop", "def _guided_velocity", "def _velocity"), ("loop", "    velocity = _guided_", "    velocity = _")]
+    edits += [
+        ("loop", "velocity=_guided_", "velocity=_"),
+        ("loop", "for indices in step:", "for indices in step[::-1]:"),
+    ]
+    checks = examine(Fork(write_fork(tmp_path, *edits)), "launch")
+    assert with_outcome(checks, "passed") == set(checks)
+
+
+def test_a_survey_gives_the_real_sizes_or_the_obstacle(toy):
+    folder = toy()
+    (folder / "old.sh").write_text((folder / "train.sh").read_text().replace("--lr", "--rate"))
+    old, new = survey_in_child(
+        Order(target=Target(adapter=f"{folder}/adapter.py:Toy", source=folder, base=folder), laws=[])
+    )
+    assert "--rate" in old.obstacle and old.scenario is None
+    assert (new.name, new.scenario.prompts, new.scenario.repeats, new.scenario.sde_steps) == ("train.sh", 32, 2, 2)
