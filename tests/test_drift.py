@@ -1,0 +1,89 @@
+"""A fork that has moved a seam is told what to write, and is never blamed for it."""
+
+import re
+import shutil
+import textwrap
+
+import pytest
+
+from tests.broken.launch import RAW_REWARDS
+from tests.commands import FORK, checkout, trainconform
+from tests.forks import PACKAGE, Fork, claiming, edit_fork, examine, with_outcome, write_fork
+from trainconform.adapters import MilesDiffusion
+
+RENAMED = [
+    ("schedule", "def schedule(", "def plan_of("),
+    ("loop", "import schedule", "import plan_of"),
+    ("loop", "plan = schedule(", "plan = plan_of("),
+]
+SCHEDULE = {"schedule.covers", "schedule.offsets", "schedule.sizes"}
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        RENAMED,
+        [("schedule", "size: int)", "size: int, order: str)")],
+        [("schedule", "(pairs_per_step: int,", "(*, pairs_per_step,")],
+    ],
+    ids=["renamed", "a new argument", "by keyword only"],
+)
+def test_a_moved_seam_is_no_violation(edits, tmp_path):
+    checks = examine(Fork(write_fork(tmp_path, *edits)), *SCHEDULE)
+    assert with_outcome(checks, "error") == SCHEDULE
+    assert all("the seam that schedule() calls has moved" in check.message for check in checks.values())
+
+
+def test_a_module_that_the_fork_has_moved_is_not_to_be_installed(tmp_path):
+    (write_fork(tmp_path) / PACKAGE / "prompts.py").rename(tmp_path / PACKAGE / "sampling.py")
+    (check,) = examine(Fork(tmp_path), "prompts.repeats").values()
+    assert "the seam that sampler() calls has moved" in check.message and "nstall" not in check.message
+
+
+@pytest.mark.parametrize(("module", "may_stand_in"), [("absent_logger", True), ("httpx.absent", False)])
+def test_a_stand_in_is_advised_only_where_it_is_allowed(module, may_stand_in, tmp_path):
+    write_fork(tmp_path, ("schedule", "def schedule(", f"import {module}\ndef schedule("))
+    (check,) = examine(Fork(tmp_path), "schedule.covers").values()
+    assert "Install it" in check.message and ("stand-in" in check.message) == may_stand_in
+
+
+def test_without_a_launch_it_is_an_error_that_the_subclass_shown_mends(tmp_path):
+    fork = claiming(write_fork(tmp_path, *RENAMED), "schedule")
+    done = trainconform("run", *FORK, "--effort=quick", cwd=fork)
+    assert (done.status, done.ids("error")) == (3, SCHEDULE)
+    shown = textwrap.dedent(re.search(r"(?m)(^      .*\n)+", done.out)[0])
+    call = f"return __import__('{PACKAGE}.schedule').schedule.plan_of(pairs_per_step, steps, micro_batch_size)"
+    claims = f"    packages, contracts = ['{PACKAGE}'], ['schedule']\n"
+    (fork / "conformance_adapter.py").write_text(shown.replace("...", call) + claims)
+    assert trainconform("run", "--adapter=conformance_adapter.py:Fork", "--effort=quick", cwd=fork).status == 0
+
+
+def test_a_launch_that_holds_makes_it_not_covered_even_in_a_stage_without_launches(tmp_path):
+    fork = claiming(write_fork(tmp_path, *RENAMED), "schedule", "launch")
+    done = trainconform("run", *FORK, "--effort=quick", "--stage=stage-a-cpu", cwd=fork)
+    assert (done.status, done.report["verdict"], done.ids("not-covered")) == (0, "partial", SCHEDULE)
+    assert "NOT-COVERED 3 checks of schedule" in done.out and "class Fork(Reference):" in done.out
+    assert trainconform("report", done.folder, cwd=fork).report["verdict"] == "partial"
+
+    known = '[known-failures]\n"launch.gradient" = "soon"'
+    (edit_fork(fork, RAW_REWARDS) / "trainconform.toml").write_text(known)
+    done = trainconform("run", *FORK, "--effort=quick", cwd=fork)
+    assert (done.status, done.ids("error")) == (3, SCHEDULE), "a wrong gradient excuses nothing, even if it is known"
+
+
+def test_miles_is_followed_to_its_converter_function_and_its_refusal_of_absent_sigmas(tmp_path):
+    """An edit of a checkout that has the names and arguments which upstream has at 455b83443."""
+    miles = shutil.copytree(checkout("miles_diffusion-b5944f5") / "miles", tmp_path / "miles")
+    text = (file := miles / "utils/train_data_utils.py").read_text().replace("RolloutTrainDataConverter", "Old")
+    text = re.sub(r"sigmas = torch.cat.*", "raise ValueError('no sigmas')", text)
+    file.write_text(text.replace("    num_train_timesteps: int,\n", ""))
+    (miles / "ray/data_conversion_hub").mkdir()
+    (miles / "ray/data_conversion_hub/flow_grpo.py").write_text(
+        "from miles.utils.train_data_utils import Old\n"
+        "def expand_samples_to_train_pairs(args, samples, rewards, raw_rewards):\n"
+        "    assert all(own.dit_trajectory.sigmas is not None for own in samples), 'no sigmas'\n"
+        "    return Old().convert_samples(samples, rewards, raw_rewards)\n"
+    )
+    checks = examine(MilesDiffusion(tmp_path), "flatten", "sigmas", "split", "sde")
+    assert not with_outcome(checks, "failed", "error")
+    assert {"sigmas.fallback", "flatten.scheduler"} <= with_outcome(checks, "passed")

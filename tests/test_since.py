@@ -1,0 +1,174 @@
+"""`--since`: which changed lines ran under a law."""
+
+import importlib
+import sys
+import textwrap
+from pathlib import Path
+from unittest.mock import patch
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.commands import FORK, assert_usage_error, committed, git, trainconform
+from tests.forks import PACKAGE, claiming, edit_fork, write_fork
+from trainconform.fixtures.hosting.lines import LineLog
+from trainconform.runner.files import read_report
+from trainconform.runner.journal import Loaded
+from trainconform.runner.since.history import base_of
+from trainconform.runner.since.marking import since
+
+RUN = "run", *FORK, "--effort=quick", "--since=main"
+PLAN = "    plan = []\n"
+RARE = "schedule", PLAN, "    plan = list()\n    if size == 12345:\n        return []\n"
+
+
+@pytest.fixture
+def fork(tmp_path):
+    return committed(claiming(write_fork(tmp_path / "fork"), "schedule"))
+
+
+def marked(done, *, ran):
+    """The text of the changed lines."""
+    files = read_report(done.folder).since.files
+    return [line.text.strip() for own in files for line in own.lines if line.ran is ran]
+
+
+def test_a_changed_line_that_never_ran_is_named_everywhere_and_makes_the_verdict_partial(fork):
+    done = trainconform(*RUN, cwd=edit_fork(fork, RARE))
+    assert (done.status, done.report["verdict"]) == (0, "partial")
+    rows = [line.split() for line in done.out.splitlines()]
+    assert ["ran", f"{PACKAGE}/schedule.py:5-6"] in rows and ["never", "ran", f"{PACKAGE}/schedule.py:7"] in rows
+    assert "✗ never ran</td><td>7</td><td>+         return []" in (done.folder / "report.html").read_text("utf-8")
+    annotations = trainconform("report", done.folder, "--format=github", cwd=fork).out
+    assert f"::warning file={PACKAGE}/schedule.py,line=7,endLine=7,title=never ran::" in annotations
+    assert "- never ran: " in trainconform("report", done.folder, "--format=markdown", cwd=fork).out
+
+    strict = trainconform(*RUN, "--strict", cwd=fork)
+    assert (strict.status, strict.ids("failed")) == (1, set())
+    assert "schedule.py:7" in ElementTree.parse(strict.folder / "junit.xml").find(".//failure").text
+
+
+def test_changes_that_all_ran_stay_conformant(fork):
+    git(fork, "checkout -qb work")
+    git(edit_fork(fork, ("schedule", PLAN, "    # Why.\n    plan = list()\n")), "commit -qam work", "checkout -q main")
+    git(edit_fork(fork, ("prompts", "repeats < 1", "repeats <= 0")), "commit -qam later", "checkout -q work")
+    (fork / "notes.md").write_text("new")
+    done = trainconform(*RUN, "--strict", cwd=fork)
+    assert (done.report["verdict"], marked(done, ran=True)) == ("conformant", ["plan = list()"])
+    assert done.report["since"]["untraced"] == ["notes.md"]
+
+
+def test_what_only_an_import_ran_has_not_run_under_a_law(fork):
+    (fork / PACKAGE / "extra.py").write_text("def table():\n    return [1]\n\n\nTABLE = table()\n")
+    lazily = "schedule", PLAN, f"    from {PACKAGE} import extra\n\n{PLAN}"
+    done = trainconform(*RUN, cwd=edit_fork(fork, lazily))
+    assert marked(done, ran=False) == ["def table():", "return [1]", "TABLE = table()"]
+
+
+def test_an_import_inside_a_function_neither_loses_lines_nor_gives_them_to_another_file(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text("LATE = 1\n")
+    (tmp_path / "inner.py").write_text("def run():\n    import late\n    return late.LATE\n")
+    (tmp_path / "outer.py").write_text("import inner\n\n\ndef run():\n    got = inner.run()\n    return got\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    log = LineLog(tmp_path, tmp_path)
+    with patch.dict(sys.modules), log.noting():
+        importlib.import_module("outer").run()
+    ran = {Path(file).stem: lines for file, lines in log.read().items() if lines}
+    assert ran == {"inner": {2, 3}, "outer": {5, 6}}
+
+
+def test_lines_count_from_workers_ranks_and_launches_and_add_up_over_stages(tmp_path):
+    fork = committed(claiming(write_fork(tmp_path), "schedule", "ranks", "launch"))
+    (fork / "trainconform.toml").write_text(
+        'adapter = "adapter.py:Fork"\n[stages.a]\nselect = ["schedule"]\n[stages.b]\nselect = ["ranks.gradient"]\n'
+        '[stages.c]\nselect = ["launch.runs"]\n'
+    )
+    edit_fork(
+        fork,
+        ("schedule", PLAN, "    plan = list()\n"),
+        ("ranks", "    precision =", "    if dist.get_rank() == 1:\n        on_a_process = 1\n    precision ="),
+        ("main", "    done =", "    if dist.get_rank() == 1:\n        in_a_launch = 1\n    done ="),
+    )
+    parts = [trainconform(*RUN, "--strict", f"--stage={name}", "--out", name, cwd=fork) for name in "abc"]
+    assert [done.status for done in parts] == [0, 0, 0], "a stage alone cannot tell that a line never runs"
+    two = trainconform("report", "a", "b", cwd=fork)
+    assert (two.status, marked(two, ran=False)) == (1, ["if dist.get_rank() == 1:", "in_a_launch = 1"])
+    assert "on_a_process = 1" in marked(two, ran=True)
+    whole = trainconform("report", "a", "b", "c", cwd=fork)
+    assert (whole.status, marked(whole, ran=False)) == (0, [])
+
+
+def test_a_ref_that_cannot_be_had_is_wrong_usage(fork, tmp_path):
+    for ref in ("nowhere", "--output=x", ""):
+        assert_usage_error(trainconform(*RUN, f"--since={ref}", cwd=fork), "is no commit", "git fetch")
+    git(edit_fork(fork, RARE), "commit -qam second")
+    git(tmp_path, f"clone -q --depth=1 file://{fork} shallow")
+    assert_usage_error(trainconform(*RUN, "--since=HEAD~1", cwd=tmp_path / "shallow"), "--unshallow", "fetch-depth: 0")
+    assert_usage_error(trainconform(*RUN, cwd=write_fork(tmp_path / "copy")), "needs a git checkout")
+
+
+def test_a_trainer_that_git_ignores_is_not_taken_for_unchanged(tmp_path):
+    (write_fork(tmp_path) / ".gitignore").write_text(PACKAGE)
+    assert_usage_error(trainconform(*RUN, "--select=schedule", cwd=committed(tmp_path)), "git knows no file")
+
+
+def marks(folder, old, new):
+    """Lines of `new` that end in "# ran" are taken to have run. Gives (sign, text, ran) for each marked line."""
+    (folder / "pack").mkdir()
+    (file := folder / "pack/own.py").write_text(textwrap.dedent(old))
+    base = base_of(committed(folder), "HEAD")
+    file.write_text(textwrap.dedent(new))
+    ran = {at for at, line in enumerate(file.read_text().splitlines(), 1) if line.endswith("# ran")}
+    changes = since(base, Loaded(package_paths=[folder / "pack"]), {file: ran})
+    lines = (line for own in changes.files for line in own.lines if line.ran is not None)
+    return [(line.sign, line.text.removesuffix("# ran").strip(), line.ran) for line in lines]
+
+
+BEFORE = """
+    EPS = 1
+    def used(a=1):
+        x = a  # ran
+        x += EPS  # ran
+        if x < 0:  # ran
+            x = 0
+            x -= 1
+        return x  # ran
+    def unused(a=1):
+        return a
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("    EPS = 1", "    import os\n    # Why.\n    BASE = 1\n    EPS = 2 * BASE", []),
+        ("    EPS = 1", "    EPS = 1\n    OTHER = 1", [("+", "OTHER = 1", False)]),
+        ("    EPS = 1", "    EPS = 1\n    torch.set_grad_enabled(0)", [("+", "torch.set_grad_enabled(0)", False)]),
+        ("def used(a=1):", 'def used(a=2):\n        """Told."""', []),
+        ("def unused(a=1)", "def unused(a=2)", [("+", "def unused(a=2):", False)]),
+        ("x = 0", "x = (0)  # the same code", []),
+        ("        x += EPS  # ran\n", "", [("-", "x += EPS", True)]),
+        ("            x -= 1\n", "", [("-", "x -= 1", False)]),
+        ("x -= 1", "# x -= 1", [("-", "x -= 1", False)]),
+        ("    def unused(a=1):\n        return a\n", "", []),
+        (
+            "x = a  # ran",
+            "x = (  # ran\n            f()\n            if a  # ran\n            else a  # ran\n        )",
+            [("+", "x = (", True), ("+", "f()", False), ("+", "if a", True), ("+", "else a", True), ("+", ")", True)],
+        ),
+        ("return a", "return a a", [("+", "(invalid syntax (<unknown>, line 11))", False)]),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_how_each_kind_of_line_is_marked(old, new, expected, tmp_path):
+    assert BEFORE.count(old) == 1
+    assert marks(tmp_path, BEFORE, BEFORE.replace(old, new)) == expected
+
+
+def test_a_renamed_file_has_only_its_edits_and_tests_are_no_part_of_the_trainer(fork):
+    git(fork, f"mv {PACKAGE}/packing.py {PACKAGE}/moved.py", f"rm -q {PACKAGE}/lora.py")
+    (fork / PACKAGE / "test_own.py").write_text("assert 1\n")
+    edit_fork(fork, ("moved", "<= cap)", "< cap + 1)"))
+    changes = since(base_of(fork, "main"), Loaded(package_paths=[fork / PACKAGE]), {})
+    assert ([own.file for own in changes.files], changes.untried) == ([f"{PACKAGE}/moved.py"], 1)
+    assert changes.untraced == [f"{PACKAGE}/lora.py", f"{PACKAGE}/test_own.py"]
