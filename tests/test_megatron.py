@@ -1,0 +1,139 @@
+"""slime and miles on Megatron, and what stands in for the rest of it."""
+
+import shutil
+from importlib import import_module
+
+import pytest
+import torch
+
+from tests.commands import checkout, trainconform
+from tests.forks import examine
+from trainconform.adapters import Miles, Slime
+from trainconform.fixtures.adapters import megatron
+from trainconform.fixtures.adapters.slime.job.process_state import ProcessState, globals_of
+from trainconform.fixtures.families.causal import fresh_model
+from trainconform.fixtures.hosting.host import Host
+from trainconform.fixtures.ranks.lockstep import run_in_lockstep
+from trainconform.runner.target import recognise
+
+needs_megatron = pytest.mark.skipif(not megatron.is_installed(), reason="megatron-core is not installed")
+SLIME, MILES = "slime-624b824", "miles-31f1ca9"
+LOSS, ACTOR = "slime/backends/megatron_utils/loss.py", "slime/backends/megatron_utils/actor.py"
+
+
+def empty_checkout(folder, *files):
+    for file in files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).touch()
+    return folder
+
+
+def test_miles_is_told_from_miles_diffusion(tmp_path):
+    assert recognise(empty_checkout(tmp_path, "miles/backends/megatron_utils/actor.py")) == "miles"
+    assert recognise(empty_checkout(tmp_path, "train_diffusion.py")) == "miles-diffusion"
+
+
+def test_slime_claims_its_job_only_with_megatron_and_not_for_an_older_subclass(tmp_path, monkeypatch):
+    class Older(Slime):
+        stand_ins = (*Slime.stand_ins, "ours")
+
+    source = empty_checkout(tmp_path, "train.py", ACTOR, "slime/utils/dp_schedule.py")
+    monkeypatch.setattr(megatron, "is_installed", lambda: False)
+    assert "objective" not in Slime(source).contracts and "megatron" in Slime(source).stand_ins
+    monkeypatch.setattr(megatron, "is_installed", lambda: True)
+    assert "objective" in Slime(source).contracts and "megatron" not in Slime(source).stand_ins
+    assert Older(source).contracts == Slime.contracts
+
+
+def test_each_actor_has_its_own_globals(tmp_path, monkeypatch):
+    (tmp_path / "counting.py").write_text("count = 0\ndef up():\n    global count\n    count += 1\n    return count\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    up = import_module("counting").up
+    actor, critic = (ProcessState(globals_of("counting")) for _ in range(2))
+    counts = []
+    for state in (actor, actor, critic, actor):
+        with state.entered():
+            counts.append(up())
+    assert counts == [1, 2, 1, 3]
+
+
+@needs_megatron
+def test_the_model_joins_a_sequence_as_megatron_deals_it(tmp_path, monkeypatch):
+    from types import SimpleNamespace
+
+    import torch.distributed as dist
+    from megatron.core import parallel_state, utils
+
+    from trainconform.fixtures.adapters.megatron.model import Gpt
+
+    for name, answer in [("group", lambda: dist.group.WORLD), ("world_size", lambda: 2), ("rank", dist.get_rank)]:
+        monkeypatch.setattr(parallel_state, f"get_context_parallel_{name}", answer)
+    model, tokens = fresh_model(0, "cpu"), torch.arange(2, 14)[None]
+    whole = {"tokens": tokens, "logits": model(tokens).logits}
+
+    def difference(rank):
+        own = utils.get_batch_on_this_cp_rank(dict(whole))
+        return (Gpt(SimpleNamespace(context_parallel_size=2), model)(own["tokens"]) - own["logits"]).abs().max()
+
+    host = Host(Slime(empty_checkout(tmp_path, "slime/__init__.py")))
+    assert max(run_in_lockstep(difference, 2, host).results) < 1e-6
+
+
+def edited(name, folder, file, old, new):
+    shutil.copytree(checkout(name), folder / "fork", ignore=shutil.ignore_patterns(".git", "docs", "imgs"))
+    text = (folder / "fork" / file).read_text()
+    assert old in text
+    (folder / "fork" / file).write_text(text.replace(old, new))
+    return folder / "fork"
+
+
+@needs_megatron
+@pytest.mark.parametrize(
+    ("law", "file", "old", "new"),
+    [
+        ("on-policy", "slime/backends/megatron_utils/model.py", "func = finalize_model_grads", "func = None"),
+        ("layouts", LOSS, "world_size(with_context_parallel=True)", "world_size(with_context_parallel=False)"),
+        ("kl", ACTOR, '_switch_model("ref")', '_switch_model("actor")'),
+        ("second-batch", ACTOR, "latest model\n        self.weights_backuper.backup(", "latest model\n        str("),
+    ],
+)
+def test_a_fault_in_slimes_job_is_caught(law, file, old, new, tmp_path):
+    check = examine(Slime(edited(SLIME, tmp_path, file, old, new)), f"objective.{law}")[f"objective.{law}"]
+    assert check.outcome == "failed" and "gae" not in check.failure.case
+
+
+@needs_megatron
+def test_a_job_that_does_not_start_is_no_violation(tmp_path):
+    source = edited(SLIME, tmp_path, ACTOR, "        init(args)\n", "        raise ValueError('no such card')\n")
+    check = examine(Slime(source), "objective.on-policy")["objective.on-policy"]
+    assert check.outcome == "error" and "does not start here" in check.message and "no such card" in check.message
+
+
+@needs_megatron
+def test_miless_ppo_recipe_passes_once_it_whitens_over_all_ranks(tmp_path):
+    file, recipe = "miles/backends/training_utils/loss_hub/advantages.py", "examples/ppo/run_qwen3_4b_ppo.py"
+    source = edited(MILES, tmp_path, file, "effective_dp.group", "intra_dp_cp.group")
+    done = trainconform("run", f"--source={source}", "--select=launch", f"--launch={recipe}", cwd=tmp_path)
+    (launch,) = done.report["launches"]
+    assert launch["outcome"] == "passed" and launch["part"] == "from the rewards to the optimizer"
+
+
+@needs_megatron
+def test_miless_megatron_loss_holds_once_masked_samples_count_for_nothing(tmp_path):
+    class OnMegatron(Miles):
+        policies = tuple(own for own in Miles.policies if own.mode != "fsdp")
+
+    file = "miles/backends/training_utils/loss.py"
+    source = edited(MILES, tmp_path, file, "torch.clamp_min(loss_mask.sum(), 1)", "loss_mask.sum()")
+    assert examine(OnMegatron(source), "objective.masked")["objective.masked"].outcome == "passed"
+
+
+@needs_megatron
+def test_a_recipe_names_what_is_unjudged_and_what_keeps_it_out(tmp_path):
+    plain = "scripts/run-qwen3-4B.sh"
+    named = [f"--launch={plain} {more}" for more in ("", "--eps-clip-hihg 0.3", "--use-opsm")]
+    done = trainconform("run", f"--source={checkout(SLIME)}", "--select=launch", *named, cwd=tmp_path)
+    usual, misspelt, other = done.report["launches"]
+    assert usual["outcome"] == "passed" and "training backend" in usual["unjudged"]["--tensor-model-parallel-size"]
+    assert misspelt["unjudged"]["--eps-clip-hihg"] == "the oracle does not know it"
+    assert (other["outcome"], other["reason"]) == ("error", "the oracle does not have --use-opsm")

@@ -1,0 +1,99 @@
+"""Launches of verl and TRL, which are run from the rewards to the optimizer."""
+
+import pytest
+
+from tests.commands import trainconform
+from tests.test_language_model_adapters import ALGORITHMS, GRPO, edited, installed
+from trainconform.fixtures.scripts.options import overrides_in, secrets_in
+
+ACTOR = "actor_rollout_ref.actor"
+NOT_RUN = ("groups", "options", "on-policy", "weight-sync", "resume")
+SCRIPT = f"""
+pkill -9 python
+DEVICE=${{DEVICE:-$(python3 -c 'import torch_npu' && echo npu || echo gpu)}}
+START=(python3)
+[ "$DEVICE" = gpu ] && START=(uv run python3)
+"${{START[@]}}" -m verl.trainer.main_ppo algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=5 \\
+  data.train_files=$(find_the_data) data.train_batch_size=64 {ACTOR}.ppo_mini_batch_size=16 \\
+  {ACTOR}.use_dynamic_bsz=True {ACTOR}.clip_ratio_high=0.28 {ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=0.01 \\
+  {ACTOR}.optim.lr=1e-6 trainer.experiment_name=mine "$@"
+"""
+CONFIG = """
+output_dir: out
+loss_type: dr_grpo
+beta: 0.04
+epsilon_high: 0.28
+num_generations: 8
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+steps_per_generation: 8
+scale_rewards: none
+learning_rate: 1.0e-6
+"""
+
+
+def launches(adapter, folder, *named, source=None):
+    installed(adapter)
+    (folder / "job.sh").write_text(SCRIPT)
+    (folder / "job.yaml").write_text(CONFIG)
+    options = [f"--launch={own}" for own in named] + ([f"--source={source}"] if source else [])
+    done = trainconform("run", f"--adapter={adapter}", "--select=launch", "-n1", *options, cwd=folder)
+    return done, done.report["launches"]
+
+
+def test_verl_recipes_get_a_verdict_that_says_what_ran(tmp_path):
+    done, (plain, renamed, ppo, unknown) = launches(
+        "verl",
+        tmp_path,
+        "job.sh",
+        "job.sh trainer.experiment_name=other +ray_kwargs.wandb_key=0123456789abcdef",
+        "job.sh algorithm.adv_estimator=gae actor_rollout_ref.rollout.n=1 algorithm.lam=0.95 trainer.use_v1=False",
+        "job.sh +algorithm.mine=1 algorithm.norm_adv_by_std_in_grpo=False",
+    )
+    assert (done.status, done.report["verdict"]) == (0, "partial")
+    assert [own["outcome"] for own in (plain, renamed, ppo, unknown)] == ["passed"] * 4
+    assert plain["part"] == "from the rewards to the optimizer" and plain["part"] in done.out
+    assert plain["overridden"]["actor_rollout_ref.rollout.n"] == "5 → 4" and set(plain["unjudged"]) == {"*.optim.*"}
+    assert renamed["same_as"] == plain["name"] and unknown["same_as"] is None
+    assert "algorithm.mine" in unknown["unjudged"] and "0123456789abcdef" not in str(done.report)
+    assert done.ids("not-covered") == {f"launch.{law}" for law in NOT_RUN}
+
+
+def test_a_verl_recipe_that_cannot_be_judged_is_an_error_that_names_the_option(tmp_path):
+    done, found = launches("verl", tmp_path, f"job.sh {ACTOR}.policy_loss.loss_mode=sapo", "job.sh algorithm.gama=1")
+    assert done.status == 3 and [own["outcome"] for own in found] == ["error"] * 2
+    assert "loss_mode=sapo" in found[0]["reason"] and "parser rejects" in found[1]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("adapter", "launch", "edit"),
+    [
+        ("verl", "job.sh", (ALGORITHMS, "1 - cliprange_low, 1 + cliprange_high", "1 - cliprange_low, 1 + cliprange")),
+        ("trl", "job.yaml", (GRPO, "1 + self.epsilon_high)", "1 + self.epsilon_low)")),
+    ],
+)
+def test_an_option_that_does_not_reach_the_loss_fails_and_replays(adapter, launch, edit, tmp_path):
+    source = edited(adapter, tmp_path / "fork", *edit)
+    done, _ = launches(adapter, tmp_path, launch, source=source)
+    assert (done.status, done.ids("failed")) == (1, {"launch.gradient"})
+    assert trainconform("replay", done.folder / "cases/launch.gradient.json", cwd=tmp_path).status == 1
+
+
+def test_trl_configs_get_a_verdict(tmp_path):
+    _, (plain, other, cispo, sapo, typo) = launches(
+        "trl",
+        tmp_path,
+        "job.yaml",
+        "job.yaml --loss_type bnpo --use_vllm --delta 4 --entropy_coef 0.1 --scale_rewards batch",
+        "job.yaml --loss_type cispo --epsilon_high 1.2 --num_iterations 3 --mask_truncated_completions",
+        "job.yaml --loss_type sapo",
+        "job.yaml --beta x",
+    )
+    assert [own["outcome"] for own in (plain, other, cispo)] == ["passed"] * 3
+    assert set(plain["unjudged"]) == {"--learning_rate"}
+    assert "--loss_type=sapo" in sapo["reason"] and "invalid float value" in typo["reason"]
+
+
+def test_hydra_words_are_options_and_their_keys_stay_secret():
+    assert [own.flag for own in overrides_in(["a.b=1", "++c=x=y", "word"])] == ["a.b", "c", ""]
+    assert secrets_in(["+trainer.api_key=0123456789", "data.prompt_key=prompt"], {}) == ["0123456789"]
