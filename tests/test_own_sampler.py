@@ -1,0 +1,149 @@
+"""Launches in which each rank samples with the model that it trains."""
+
+import shutil
+
+import pytest
+
+from tests.commands import ROOT, checkout, trainconform
+from tests.test_launches import launched
+
+pytest.importorskip("peft")
+
+LOOP = "for iteration in range(args.iterations):\n"
+EVALUATION = "    if args.evaluates:\n        sample(Path(f'{args.prompt_file}.test').read_text().splitlines())\n"
+EVALUATES = [
+    ("train.py", "args = parser", "parser.add_argument('--evaluates', type=int, default=1)\nargs = parser"),
+    ("train.py", LOOP, LOOP + EVALUATION),
+    ("adapter.py", "import Launcher", "import HELD_OUT, Launcher"),
+    (
+        "adapter.py",
+        '        return {"--pro',
+        '        (run.folder / "prompts.txt.test").write_text(HELD_OUT)\n        return {"--pro',
+    ),
+    ("adapter.py", '{"--prompt-file": ', '{"--evaluates": int(run.evaluates), "--prompt-file": '),
+]
+ALL_WEIGHTS_IN_TWO_STEPS = [
+    ("train.py", "lora = get_peft_model(", "lora = pipeline.transformer or ("),
+    ("train.py", '"--clip": 0.2', '"--clip": 1e-4'),
+    ("train.py", "    for (text", "    def train(batches, own_advantages):\n      for (text"),
+    (
+        "train.py",
+        "    optimizer.step()\n    optimizer",
+        "    for half in (slice(0, None, 2), slice(1, None, 2)):\n"
+        "        train(batches[half], own_advantages[half])\n        optimizer.step()\n        optimizer",
+    ),
+    ("adapter.py", '"lora_as_built": True', '"steps": 2'),
+]
+FAULTS = {
+    "the sign of the loss": ("loss = -torch", "loss = torch", "gradient", "weigh"),
+    "a divisor without the steps": ("len(batches) * args.steps", "len(batches)", "gradient", "weigh"),
+    "rewards grouped as they were gathered": (".view(ranks, -1).T.reshape", ".reshape", "gradient", "oracle's"),
+    "scored before it is rounded": ("log_prob(latents[-1])", "log_prob(drawn)", "on-policy", "stored latent"),
+    "one seed on all ranks": ("manual_seed(rank)", "manual_seed(0)", "groups", "noise"),
+    "rewarded with other prompts": (".sample, prompts)", ".sample, prompts[::-1])", "groups", "with its prompt"),
+    "too little noise": ("normal.sample()", "(normal.sample() + normal.mean) / 2", "options", "--noise"),
+    "the first step left out": (
+        "        for step in range(args",
+        "        for step in range(1, args",
+        "trains-once",
+        "pair",
+    ),
+    "sampled by the base model": (
+        "    batches = [sample(",
+        "    with lora.disable_adapter(): batches = [sample(",
+        "weight-sync",
+        "not those of the model that is trained",
+    ),
+}
+
+
+@pytest.fixture
+def toy(tmp_path):
+    def edited(*edits):
+        folder = shutil.copytree(ROOT / "examples/toy_sampler", tmp_path / "toy")
+        for name, old, new in edits:
+            text = (folder / name).read_text()
+            assert text.count(old) == 1, old
+            (folder / name).write_text(text.replace(old, new))
+        return folder
+
+    return edited
+
+
+def test_the_example_is_conformant_on_plain_data_parallel_and_says_so(toy):
+    done = trainconform("run", "--adapter", "adapter.py:Toy", "-n", "1", cwd=toy(*EVALUATES))
+    assert (done.status, done.report["verdict"], len(done.ids("passed"))) == (0, "conformant", 8), done
+    (launch,) = done.report["launches"]
+    assert launch["overridden"]["backend"] == "DeepSpeed → plain data parallel"
+    assert launch["overridden"]["processes"] == "8 → 2"
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_breaks_its_law(name, toy):
+    old, new, law, words = FAULTS[name]
+    (launch,), found = launched(toy(("train.py", old, new)))
+    assert launch.outcome == "failed" and words in found[f"launch.{law}"].model_dump_json()
+
+
+def test_a_full_fine_tune_reaches_the_upper_end_of_its_clip_range(toy):
+    _, found = launched(toy(*ALL_WEIGHTS_IN_TWO_STEPS, ("train.py", "1 + args.clip", "2 + args.clip")))
+    assert list(found) == ["launch.gradient"]
+
+
+def test_an_end_of_the_clip_range_that_no_pair_reaches_is_unjudged(toy, monkeypatch):
+    monkeypatch.setattr("trainconform.fixtures.observe.launch.planning._FULL_RATE", 0.05)
+    (launch,), found = launched(toy(*ALL_WEIGHTS_IN_TWO_STEPS))
+    assert (launch.outcome, found) == ("passed", {})
+    assert [name for name in launch.unjudged if "clip" in name] == ["the upper end of the clip range"]
+
+
+def test_an_evaluation_that_raises_warns_and_the_training_is_still_judged(toy):
+    raises = ("train.py", "    if args.evaluates:\n", "    if args.evaluates:\n        args.evaluation_steps\n")
+    (launch,), found = launched(toy(*EVALUATES, raises))
+    assert launch.outcome == "passed" and "launch.gradient" in launch.held
+    assert list(found) == ["launch.runs"] and found["launch.runs"].only_warns
+    assert "evaluation_steps" in found["launch.runs"].got
+
+
+@pytest.mark.parametrize(
+    ("on_nothing", "law", "warns"),
+    [
+        ("continue", None, None),
+        ("advantages[advantages != 0].view(-1, 0)", "launch.runs", True),
+        ("accelerator.wait_for_everyone() if rank else accelerator.gather(scores)", "launch.same-collectives", False),
+    ],
+)
+def test_a_trainer_that_leaves_out_advantages_of_zero_meets_a_rollout_of_nothing_else(on_nothing, law, warns, toy):
+    declared = "adapter.py", "resumes=False", "resumes=False, zero_advantages='left-out'"
+    guard = f"    if not advantages.any():\n        {on_nothing}\n    own_advantages ="
+    (launch,), found = launched(toy(declared, ("train.py", "    own_advantages =", guard)))
+    assert launch.outcome == ("failed" if warns is False else "passed")
+    assert {name: witness.only_warns for name, witness in found.items()} == ({law: warns} if law else {})
+
+
+@pytest.mark.parametrize(("forgets", "broken"), [("history.clear()", []), ("pass", ["launch.gradient"])])
+def test_a_prompt_comes_again_though_random_draws_would_not_bring_it_back(forgets, broken, toy):
+    means = "torch.stack([history.setdefault(own, row.mean()) for own, row in zip(texts, groups)])[:, None]"
+    edits = [
+        ("adapter.py", "resumes=False", "resumes=False, prompt_order='random'"),
+        ("train.py", LOOP, f"history = {{}}\n{LOOP}    {forgets}\n"),
+        ("train.py", "    advantages =", "    texts = [everything[number] for number in numbers]\n    advantages ="),
+        ("train.py", "groups.mean(1, keepdim=True)", means),
+    ]
+    assert list(launched(toy(*edits))[1]) == broken
+
+
+def test_an_objective_without_an_oracle_gets_the_laws_that_need_none(toy):
+    other = ("adapter.py", '"optimizer": "adamw"', '"algorithm": "nft"'), ("train.py", "loss = -torch", "loss = torch")
+    (launch,), found = launched(toy(*other))
+    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 4)
+    assert launch.unjudged["the gradient"] == "there is no oracle for nft"
+
+
+def test_flow_grpo_fails_with_the_sign_of_its_loss_flipped(tmp_path):
+    fork = shutil.copytree(checkout("flow_grpo-c1b1b1f"), tmp_path / "fork", ignore=shutil.ignore_patterns("dataset"))
+    options = "run", "--source", ".", "--select", "launch", "--launch", "scripts/multi_node/main.sh"
+    assert trainconform(*options, cwd=fork).status == 0
+    script = fork / "scripts/train_sd3.py"
+    script.write_text(script.read_text("utf-8").replace("loss = policy_loss", "loss = -policy_loss"), "utf-8")
+    assert trainconform(*options, cwd=fork).ids("failed") == {"launch.gradient"}
