@@ -47,6 +47,38 @@ def test_a_stand_in_is_advised_only_where_it_is_allowed(module, may_stand_in, tm
     assert "Install it" in check.message and ("stand-in" in check.message) == may_stand_in
 
 
+def test_every_missing_library_is_named_at_once(tmp_path):
+    class WithStandIns(Fork):
+        stand_ins = ("stood_in", f"{PACKAGE}.kernels")
+
+    imports = f"import absent_first\nimport absent_next.part, json, stood_in\nfrom {PACKAGE} import kernels, deep\n"
+    write_fork(tmp_path, ("schedule", "def schedule(", f"{imports}def schedule("))
+    (tmp_path / PACKAGE / "deep").mkdir()
+    for name, text in {
+        "kernels": "import absent_behind_a_stand_in",
+        "unused": "import absent_and_unused",
+        "deep/__init__": "from .inner import thing\nfrom . import unparsable",
+        "deep/inner": "from absent_deep import thing\nfrom .. import deep, guarded",
+        "deep/unparsable": "def (",
+        "guarded": "try:\n import absent_optional\nexcept ImportError:\n pass\ndef f():\n import absent_lazy",
+    }.items():
+        (tmp_path / PACKAGE / f"{name}.py").write_text(text)
+    (check,) = examine(WithStandIns(tmp_path), "schedule.covers").values()
+    assert "No module named 'absent_first'" in check.message
+    assert check.message.endswith("Also missing: absent_deep, absent_next")
+
+
+def test_what_a_loaded_definition_does_not_need_is_not_missing(tmp_path):
+    class Loads(Fork):
+        def schedule(self, *sizes):
+            return self.load("script.py", "plan")(*sizes)
+
+    imports = "import absent_first\nimport absent_logger\nimport absent_next\n"
+    (write_fork(tmp_path) / "script.py").write_text(f"{imports}def plan(*sizes):\n    absent_first, absent_next")
+    (check,) = examine(Loads(tmp_path), "schedule.covers").values()
+    assert check.message.endswith("Also missing: absent_next")
+
+
 def test_without_a_launch_it_is_an_error_that_the_subclass_shown_mends(tmp_path):
     fork = claiming(write_fork(tmp_path, *RENAMED), "schedule")
     done = trainconform("run", *FORK, "--effort=quick", cwd=fork)
