@@ -1,5 +1,6 @@
 """Edited copies of the reference trainer, as a team's fork would be."""
 
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from trainconform.fixtures.engine.probe import Options
 
 ORIGINAL = trainconform.reference.trainer
 FILES = [file for file in Path(ORIGINAL.__file__).parent.iterdir() if file.suffix in (".py", ".sh")]
+EXAMPLES = Path(__file__).parent.parent / "examples"
 PACKAGE = "forked_trainer"
 ADAPTER = f"""
 from trainconform.adapters import Reference
@@ -61,12 +63,22 @@ def write_fork(folder, *edits):
     return folder
 
 
+def _edit(file, old, new):
+    source = file.read_text(encoding="utf-8")
+    assert source.count(old) == 1, f"{file.name} has {source.count(old)} of {old!r}"
+    file.write_text(source.replace(old, new), encoding="utf-8")
+
+
 def edit_fork(folder, *edits):
     for module, old, new in edits:
-        file = folder / PACKAGE / f"{module}.py"
-        source = file.read_text(encoding="utf-8")
-        assert source.count(old) == 1, f"{module} has {source.count(old)} of {old!r}"
-        file.write_text(source.replace(old, new), encoding="utf-8")
+        _edit(folder / PACKAGE / f"{module}.py", old, new)
+    return folder
+
+
+def edited_example(example, folder, *edits):
+    shutil.copytree(EXAMPLES / example, folder)
+    for name, old, new in edits:
+        _edit(folder / name, old, new)
     return folder
 
 

@@ -1,13 +1,13 @@
 """Launches as a user meets them: the report, bad input, and trainers that misbehave."""
 
-import shutil
 import uuid
+from functools import partial
 
 import pytest
 
 from tests.broken.launch import RAW_REWARDS
-from tests.commands import FORK, ROOT, assert_usage_error, marked_processes, trainconform
-from tests.forks import Fork, examine, with_outcome, write_fork
+from tests.commands import FORK, assert_usage_error, marked_processes, trainconform
+from tests.forks import Fork, edited_example, examine, with_outcome, write_fork
 from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
@@ -32,15 +32,7 @@ AS_A_RAY_ACTOR = [
 
 @pytest.fixture
 def toy(tmp_path):
-    def edited(*edits):
-        folder = shutil.copytree(ROOT / "examples/toy_launch", tmp_path / "toy")
-        for name, old, new in edits:
-            text = (folder / name).read_text()
-            assert text.count(old) == 1, old
-            (folder / name).write_text(text.replace(old, new))
-        return folder
-
-    return edited
+    return partial(edited_example, "toy_launch", tmp_path / "toy")
 
 
 def launched(folder, *named, may_fork=True):

@@ -1,10 +1,12 @@
 """Launches in which each rank samples with the model that it trains."""
 
 import shutil
+from functools import partial
 
 import pytest
 
-from tests.commands import ROOT, checkout, trainconform
+from tests.commands import checkout, trainconform
+from tests.forks import edited_example
 from tests.test_launches import launched
 
 pytest.importorskip("peft")
@@ -59,15 +61,7 @@ FAULTS = {
 
 @pytest.fixture
 def toy(tmp_path):
-    def edited(*edits):
-        folder = shutil.copytree(ROOT / "examples/toy_sampler", tmp_path / "toy")
-        for name, old, new in edits:
-            text = (folder / name).read_text()
-            assert text.count(old) == 1, old
-            (folder / name).write_text(text.replace(old, new))
-        return folder
-
-    return edited
+    return partial(edited_example, "toy_sampler", tmp_path / "toy")
 
 
 def test_the_example_is_conformant_on_plain_data_parallel_and_says_so(toy):
