@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from trainconform.contract.raised import Raised
+
 
 class UsageError(Exception):
     """The command line, the settings or an input file is wrong. Exit status 2."""
@@ -10,6 +12,21 @@ class UsageError(Exception):
 
 class CannotRun(Exception):
     """The adapter cannot drive this trainer here. Reported as `error`: neither a pass nor a violation."""
+
+
+class NotSupported(CannotRun):
+    """The launch asks for something that the suite is known not to support, such as a model of an unknown family.
+
+    Only this makes a launch `not-covered`. It must never stand for something that the trainer may have done wrong.
+    """
+
+
+class BrokenLaunch(CannotRun):
+    """The job would not start on a cluster either, because of its own code, options or script. `launch.runs` fails."""
+
+    def __init__(self, raised: Raised) -> None:
+        super().__init__(raised)
+        self.raised = raised
 
 
 class NoAnswer(CannotRun):
