@@ -1,5 +1,6 @@
 """The adapters of diffusion trainers on forks that have moved or renamed things."""
 
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -66,12 +67,35 @@ def test_the_step_that_a_script_calls_is_judged(noise, level, overrides, outcome
 
 
 @pytest.mark.parametrize(
-    ("divisor", "failed"),
-    [("std + 1e-4", False), ("max(std, 1e-4)", False), ("max(std, 1e-2)", True), ("std or 1", True)],
+    ("divisor", "declared", "outcome"),
+    [
+        ("std + 1e-4", "added", "passed"),
+        ("max(std, 1e-4)", "floor", "passed"),
+        ("max(std, 1e-2)", "floor", "failed"),
+        ("std or 1", "floor", "failed"),
+    ],
 )
-def test_a_floor_is_detected_and_still_judged(divisor, failed, tmp_path):
-    checks = examine(fork(tmp_path, divisor=divisor), "advantages.oracle")
-    assert checks["advantages.oracle"].outcome == ("failed" if failed else "passed")
+def test_a_declared_floor_is_still_judged(divisor, declared, outcome, tmp_path):
+    checks = examine(fork(tmp_path, divisor=divisor), "advantages.oracle", overrides={"advantages.eps_form": declared})
+    assert checks["advantages.oracle"].outcome == outcome
+
+
+def test_a_floor_that_nobody_declared_fails_and_is_told_how_to_declare_it(tmp_path):
+    check = examine(fork(tmp_path, divisor="max(std, 1e-4)"), "advantages.oracle")["advantages.oracle"]
+    assert check.outcome == "failed" and check.failure.would_hold.endswith(".eps_form=floor")
+
+
+def test_a_subclass_follows_a_step_that_has_moved(tmp_path):
+    class Fork(FlowGrpo):
+        def log_prob(self, step, next_latent):
+            return import_module("flow_grpo.kernel").log_prob(step, next_latent)
+
+        def sample(self, step):
+            return import_module("flow_grpo.kernel").sample(step)
+
+    fork(tmp_path)
+    (tmp_path / "flow_grpo/step.py").unlink()
+    assert examine(Fork(tmp_path), "sde.log-prob")["sde.log-prob"].outcome == "passed"
 
 
 def test_unequal_groups_are_not_given_where_none_can_arise(tmp_path):

@@ -112,6 +112,8 @@ class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
     """For LoRA whose rank and alpha are no options: the oracle takes them from the trainer's layers."""
     algorithm: str = "grpo"
     """Any other has no oracle, and its gradient is unjudged."""
+    unknown: tuple[str, ...] = ()
+    """The script or the options that the launcher does not know, and that may make it another job than this."""
     baseline: Literal["group", "batch"] = "group"
     """Whose mean reward an advantage is measured from."""
     whitens: bool = False
