@@ -1,17 +1,14 @@
 """What a CI job asks pip for."""
 
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import Version
 
 from trainconform.fixtures import adapters
-from trainconform.fixtures.hosting.installed import installed_distribution
+from trainconform.fixtures.hosting.installed import git_origin, installed_distribution
 
 # What an extra brings that bears on a verdict, besides transformers and peft.
 _JUDGED_WITH = {"miles": "megatron-core", "slime": "megatron-core", "trl": "trl", "verl": "verl"}
@@ -25,14 +22,9 @@ def extras_for(adapter_files: Iterable[Path]) -> list[str]:
 
 
 def origin() -> str | None:
-    """The public git URL that this installation came from, without credentials."""
-    for distribution in metadata.distributions(name="trainconform"):
-        came_from = json.loads(distribution.read_text("direct_url.json") or "{}")
-        url = urlsplit(came_from.get("url", ""))
-        if "vcs_info" in came_from and url.scheme == "https":
-            public = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
-            return f"trainconform @ git+{public}@{came_from['vcs_info']['commit_id']}"
-    return None
+    """A requirement for the commit that this installation came from, if that is a public one."""
+    url = git_origin()
+    return url and f"trainconform @ {url}"
 
 
 def with_extras(requirement: str, extras: Sequence[str]) -> str:
