@@ -4,6 +4,9 @@ import os
 import subprocess
 from pathlib import Path
 
+# Git may fetch what a partial clone lacks. No load on the machine makes it take this long.
+_LONGEST_WAIT = 600
+
 
 class GitError(Exception):
     pass
@@ -14,7 +17,7 @@ def git(folder: Path, *arguments: str) -> bytes:
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
     environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
     try:
-        done = subprocess.run(command, capture_output=True, timeout=30, env=environment)
+        done = subprocess.run(command, capture_output=True, timeout=_LONGEST_WAIT, env=environment)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise GitError(f"git cannot be run: {error}") from None
     if done.returncode:

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,13 +15,15 @@ from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.probe import Probe
 from trainconform.fixtures.engine.results import Sweep
 from trainconform.fixtures.engine.scenarios import TOO_SLOW
+from trainconform.fixtures.hosting.clock import Countdown, usable_cores
 from trainconform.fixtures.hosting.code import TrainerCode
+from trainconform.fixtures.hosting.scratch import scratch_for_a_run
 from trainconform.fixtures.ranks.placement import TORCHRUN_PREFIXES
+from trainconform.runner.janitor import clearing_away
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
+from trainconform.runner.watchdog import HUNG, ending_hung_workers
 
-LIFELINE_VARIABLE = "TRAINCONFORM_LIFELINE"
 LOADING = "loading"
-IMPORT_GRACE = 15.0
 _SILENCE_ALLOWED = 180.0
 _MOST_DEFAULT_WORKERS = 3
 _POLL_SECONDS = 0.15
@@ -30,11 +31,10 @@ _POLL_SECONDS = 0.15
 
 def default_workers() -> int:
     """Each worker holds torch, so more than a few cost more memory than they save time."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_DEFAULT_WORKERS)
+    return min(usable_cores(), _MOST_DEFAULT_WORKERS)
 
 
-def _environment(journal: Journal, order: Order, lifeline: int) -> dict[str, str]:
+def _environment(journal: Journal, order: Order) -> dict[str, str]:
     unwanted = ("PYTEST_", "PYTHONOPTIMIZE", "PYTHONWARNINGS", *TORCHRUN_PREFIXES)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
     if "PYTHONPATH" in environment:
@@ -42,7 +42,7 @@ def _environment(journal: Journal, order: Order, lifeline: int) -> dict[str, str
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(folder).resolve()) for folder in folders)
     return environment | {
         ORDER_VARIABLE: str(journal.folder),
-        LIFELINE_VARIABLE: str(lifeline),
+        "TMPDIR": str(journal.folder),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTHONHASHSEED": str(order.seed),
         "OMP_NUM_THREADS": "1",
@@ -56,31 +56,29 @@ def _environment(journal: Journal, order: Order, lifeline: int) -> dict[str, str
 @contextlib.contextmanager
 def child(journal: Journal, order: Order, arguments: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
     """A Python in its own process group and a scratch folder. Nothing of that group outlives the block."""
-    lifeline, our_end = os.pipe()
     with (journal.folder / "output.log").open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, *arguments],
             cwd=journal.folder,
-            env=_environment(journal, order, lifeline),
+            env=_environment(journal, order),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[lifeline],
             start_new_session=True,
         )
     try:
-        yield process
+        with ending_hung_workers(journal, process.pid):
+            yield process
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        os.close(lifeline)
-        os.close(our_end)
 
 
 @contextlib.contextmanager
 def new_journal(order: Order) -> Iterator[Journal]:
-    with tempfile.TemporaryDirectory(prefix="trainconform-", ignore_cleanup_errors=True) as folder:
+    """Neither its folder nor any process that was started with it outlives the block."""
+    with scratch_for_a_run() as folder, clearing_away(ORDER_VARIABLE, Path(folder)):
         journal = Journal(Path(folder))
         journal.write_order(order)
         yield journal
@@ -148,8 +146,13 @@ class Supervisor:
             arguments += ["-n", str(workers), "--dist=loadgroup", "--max-worker-restart=0"]
         journal.heartbeat.touch()
         with child(journal, self._order, [*arguments, "test_conformance.py"]) as process:
+            # The watchdog times the trainer's calls. This is for pytest itself, which may hang between them.
+            last_beat, silence = None, None
             while process.poll() is None and self._work_remains():
-                if time.time() - journal.heartbeat.stat().st_mtime > self._order.timeout + _SILENCE_ALLOWED:
+                beat = journal.heartbeat.stat().st_mtime_ns
+                if silence is None or beat != last_beat:
+                    last_beat, silence = beat, Countdown(self._order.timeout + _SILENCE_ALLOWED, process.pid)
+                if silence.has_run_out():
                     break
                 on_progress()
                 time.sleep(_POLL_SECONDS)
@@ -184,7 +187,7 @@ class Supervisor:
             return f"pytest ended with: {end_of_log}"
         text, loaded = file.read_text(errors="replace"), self._journal.loaded()
         at = TrainerCode(loaded.roots if loaded else [], []).place_in_dump(text)
-        if text.startswith("Timeout"):
+        if text.startswith(HUNG):
             return f"the trainer hung{at}: no answer within {self._order.timeout:g} s (see --timeout)"
         if crash := re.match(r"Fatal Python error: (.+)", text):
             return f"the trainer crashed its process{at}: {crash[1]}"

@@ -65,9 +65,7 @@ def _serve_as_rank() -> None:
     from trainconform.fixtures.engine.examination import Examination
     from trainconform.fixtures.ranks.rank import ATTEMPTS, Meeting, serve
     from trainconform.runner.target import load_adapter
-    from trainconform.runner.worker import die_with_the_supervisor
 
-    die_with_the_supervisor()
     order = Journal(Path(os.environ[ORDER_VARIABLE])).order()
     assert order.torchrun is not None
     examination = Examination(load_adapter(order.target), order.options(), cwd=order.target.base)

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import faulthandler
 import gc
 import os
-import signal
-import threading
-import time
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 from unittest.mock import patch
 
 import pytest
@@ -18,46 +14,12 @@ import pytest
 from trainconform.contract.errors import CannotRun
 from trainconform.fixtures.engine.checks import SUPERVISED
 from trainconform.fixtures.engine.examination import Examination, device_of
-from trainconform.fixtures.engine.results import Sweep
 from trainconform.fixtures.engine.shrink import codec
-from trainconform.fixtures.engine.watcher import Watcher
 from trainconform.fixtures.hosting.host import adapter_files
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
-from trainconform.runner.supervisor import IMPORT_GRACE, LIFELINE_VARIABLE, LOADING
+from trainconform.runner.supervisor import LOADING
 from trainconform.runner.target import load_adapter
-
-
-class Watchdog(Watcher):
-    """Ends this process, with a traceback, if one call takes too long. It works while C holds the GIL."""
-
-    def __init__(self, journal: Journal, timeout: float) -> None:
-        self._journal, self._timeout = journal, timeout
-        self._file: TextIO | None = None
-        self._watching = ""
-        self._rearm_at = 0.0
-
-    def watch(self, name: str) -> None:
-        faulthandler.cancel_dump_traceback_later()
-        previous, self._file = self._file, self._journal.traceback_file(name).open("a")
-        faulthandler.enable(self._file)
-        if previous:
-            previous.close()
-        self._watching, self._rearm_at = name, 0.0
-
-    def alive(self, *, importing: bool = False) -> None:
-        now = time.monotonic()
-        # Arming starts a thread, which is too dear for each of 100,000 cases.
-        if importing or now >= self._rearm_at:
-            assert self._file is not None
-            limit = self._timeout + (IMPORT_GRACE if importing else 0.5)
-            faulthandler.dump_traceback_later(limit, exit=True, file=self._file)
-            self._rearm_at = now if importing else now + 0.5
-            self._journal.heartbeat.touch()
-
-    def update(self, sweep: Sweep) -> None:
-        if sweep.finished or sweep.probe != self._watching:
-            self.watch(sweep.probe)
-        self._journal.write_sweep(sweep)
+from trainconform.runner.watchdog import Announcer
 
 
 @cache
@@ -69,16 +31,16 @@ def assignment() -> tuple[Journal, Order]:
 @cache
 def examination() -> Examination | None:
     journal, order = assignment()
-    watchdog = Watchdog(journal, order.timeout)
-    watchdog.watch(LOADING)
+    announcer = Announcer(journal, order.timeout)
+    announcer.watch(LOADING)
     try:
         if order.device == "cuda":
             from trainconform.fixtures.hosting.numerics import require
 
             require("cuda")
-        watchdog.alive(importing=True)
+        announcer.alive(importing=True)
         adapter = load_adapter(order.target)
-        result = Examination(adapter, order.options(), selected=order.laws, watcher=watchdog, cwd=order.target.base)
+        result = Examination(adapter, order.options(), selected=order.laws, watcher=announcer, cwd=order.target.base)
         result.host.build_adapter = partial(load_adapter, order.target)
         loaded = Loaded(
             name=adapter.name or type(adapter).__name__,
@@ -94,7 +56,7 @@ def examination() -> Examination | None:
     except Exception as error:
         message = str(error) if isinstance(error, CannotRun) else f"the adapter does not load: {error!r}"
         result, loaded = None, Loaded(error=message)
-    watchdog.watch(LOADING)
+    announcer.watch(LOADING)
     journal.write_loaded(loaded)
     return result
 
@@ -122,23 +84,11 @@ def conformance_probe(request: pytest.FixtureRequest) -> Any:
     return request.param
 
 
-def die_with_the_supervisor() -> None:
-    """If it is killed outright its pipe closes, and this whole process group must go too."""
-    if descriptor := os.environ.pop(LIFELINE_VARIABLE, None):
-
-        def wait() -> None:
-            os.read(int(descriptor), 1)
-            os.killpg(0, signal.SIGKILL)
-
-        threading.Thread(target=wait, daemon=True).start()
-
-
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[SUPERVISED] = _run
     config.option.loadscopereorder = False
     # Importing torch makes a million objects that all stay, and the default collector walks them again and again.
     gc.set_threshold(100_000)
-    die_with_the_supervisor()
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

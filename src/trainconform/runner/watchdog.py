@@ -1,0 +1,135 @@
+"""Ends a worker in which one call of the trainer takes too long.
+
+The worker only announces each call. The supervisor's process keeps the time, so it works while C holds the GIL.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+from pydantic import BaseModel
+
+from trainconform.fixtures.engine.results import Sweep
+from trainconform.fixtures.engine.watcher import Watcher
+from trainconform.fixtures.hosting.clock import Countdown
+from trainconform.runner.files import write_text
+from trainconform.runner.journal import Journal
+
+HUNG = "Timeout"
+"""The first word in the traceback file of a worker that was ended."""
+_IMPORT_GRACE = 15.0
+# The countdowns of a launch, of ranks and of a scenario must run out first, since they can say more and go on.
+_GRACE = 2.0
+_SECONDS_BETWEEN_ANNOUNCEMENTS = 0.5
+_SECONDS_FOR_A_TRACEBACK = 2.0
+_POLL_SECONDS = 0.2
+# It ends a process by default, and trainers have no use for it.
+_LAST_WORDS = signal.SIGVTALRM
+
+
+class _Call(BaseModel, frozen=True):
+    pid: int
+    began: float
+    seconds: float
+    traceback: Path
+
+
+class Announcer(Watcher):
+    """In the worker."""
+
+    def __init__(self, journal: Journal, timeout: float) -> None:
+        self._journal, self._timeout = journal, timeout
+        self._announcement = journal.folder / f"{os.getpid()}.call"
+        self._traceback: TextIO | None = None
+        self._watching = ""
+        self._call: _Call | None = None
+
+    def watch(self, name: str) -> None:
+        """From now on a hang or a crash is put down to `name`. No time is kept until the next call."""
+        self._announcement.unlink(missing_ok=True)
+        previous, self._traceback = self._traceback, self._journal.traceback_file(name).open("a")
+        faulthandler.enable(self._traceback)
+        faulthandler.register(_LAST_WORDS, self._traceback, chain=True)
+        if previous:
+            previous.close()
+        self._watching, self._call = name, None
+
+    def alive(self, *, importing: bool = False) -> None:
+        self._announce(self._timeout + (_IMPORT_GRACE if importing else _GRACE))
+
+    def _announce(self, seconds: float) -> None:
+        now, last = time.monotonic(), self._call
+        # Writing a file is too dear for each of 100,000 cases.
+        if last and last.seconds == seconds and now - last.began < _SECONDS_BETWEEN_ANNOUNCEMENTS:
+            return
+        traceback = self._journal.traceback_file(self._watching)
+        self._call = _Call(pid=os.getpid(), began=now, seconds=seconds, traceback=traceback)
+        write_text(self._announcement, self._call.model_dump_json())
+        self._journal.heartbeat.touch()
+
+    def update(self, sweep: Sweep) -> None:
+        if sweep.finished or sweep.probe != self._watching:
+            self.watch(sweep.probe)
+        elif self._call:
+            # Progress is a sign of life too, as when one launch after another is read.
+            self._announce(self._call.seconds)
+        self._journal.write_sweep(sweep)
+
+
+def _calls_under_way(journal: Journal) -> Iterator[_Call]:
+    for announcement in journal.folder.glob("*.call"):
+        with suppress(OSError, ValueError):
+            yield _Call.model_validate_json(announcement.read_bytes())
+
+
+def _is_in(session: int, pid: int) -> bool:
+    """A worker that has died leaves its announcement behind, and its id may have gone to a stranger."""
+    with suppress(ProcessLookupError, PermissionError):
+        return os.getsid(pid) == session
+    return False
+
+
+def _send(pid: int, number: signal.Signals, session: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        if _is_in(session, pid):
+            os.kill(pid, number)
+
+
+def _keep_time(journal: Journal, session: int, stop: threading.Event) -> None:
+    countdowns: dict[_Call, Countdown] = {}
+    asked_to_end: dict[int, Countdown] = {}
+    while not stop.wait(_POLL_SECONDS):
+        calls = [
+            call for call in _calls_under_way(journal) if _is_in(session, call.pid) and call.pid not in asked_to_end
+        ]
+        countdowns = {call: countdowns.get(call) or Countdown(call.seconds, call.pid) for call in calls}
+        for call, countdown in countdowns.items():
+            if countdown.has_run_out():
+                with call.traceback.open("a") as file:
+                    print(HUNG, file=file)
+                _send(call.pid, _LAST_WORDS, session)
+                asked_to_end[call.pid] = Countdown(_SECONDS_FOR_A_TRACEBACK, call.pid)
+        for pid, countdown in asked_to_end.items():
+            if countdown.has_run_out():
+                _send(pid, signal.SIGKILL, session)
+
+
+@contextmanager
+def ending_hung_workers(journal: Journal, session: int) -> Iterator[None]:
+    """In the supervisor's process, for the workers in that session."""
+    stop = threading.Event()
+    thread = threading.Thread(target=_keep_time, args=(journal, session, stop), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
