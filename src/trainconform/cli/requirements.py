@@ -51,3 +51,8 @@ def versions_here(extras: Sequence[str]) -> dict[str, Version]:
 def pin(name: str, version: Version) -> str:
     """No index has a local build. Nor a development version, and the release that it leads to may not be out."""
     return f"{name}<={version.base_version}" if version.is_prerelease else f"{name}=={version.public}"
+
+
+def for_advice(requirement: str | None, extras: Sequence[str]) -> str:
+    """Where the origin is not known, a path that the reader fills in. The bare name on PyPI is a stranger's package."""
+    return with_extras(requirement or "./path/to/your/clone", extras)
