@@ -30,7 +30,7 @@ def transition(
 
 def log_prob(y: torch.Tensor, mean: torch.Tensor, d: float, policy: Sde) -> torch.Tensor:
     square = (y - mean).square().mean()
-    if policy.kernel == "cps":
+    if not policy.divides:
         return -square
     constant = math.log(d) + math.log(2 * math.pi) / 2 if policy.constant == "in" else 0
     return -square / (2 * d**2) - constant

@@ -52,6 +52,8 @@ def log_prob(x, v, y, table, step, level, policy, habits):
     g2 = level**2 * (1 if policy.kernel == "dance" else now / (1 - (now if now < 1 else table[1].item())))
     pull, variance = g2 / (2 * now) * (then - now), g2 * (now - then)
     mean = (1 + pull) * x + (then - now + pull * (1 - now)) * v
+    if policy.variance == "out":
+        return -(y - mean).pow(2).mean()
     constant = -0.5 * math.log(2 * math.pi * variance) if policy.constant == "in" else 0
     return (constant - (y - mean).pow(2) / (2 * variance)).mean()
 

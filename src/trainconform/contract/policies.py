@@ -61,8 +61,15 @@ class Sde(Policy):
     contract = "sde"
     kernel: Literal["flow", "dance", "cps"] = "flow"
     constant: Literal["in", "out"] = "in"
+    variance: Literal["in", "out"] = "in"
+    """Under `out` the log-prob is −(y − μ)² alone, with no divisor and no constant. That of cps always is."""
     inputs: Literal["any", "fp32"] = "any"
     fixed_noise: float = Field(default=0, ge=0, lt=1)
+
+    @property
+    def divides(self) -> bool:
+        """Whether the log-prob divides by the step's variance."""
+        return self.variance == "in" and self.kernel != "cps"
 
 
 class Gradient(OfAFamily):
@@ -161,6 +168,10 @@ class Launch(Policy):
     """Whether an option says how many rollouts it makes. If none does, the suite stops it."""
     zero_advantages: Literal["trained", "left-out"] = "trained"
     """Whether samples at advantage 0 may be left out. Micro-batches then differ in size, and weigh the same."""
+    kl_variance: Literal["usual", "step", "rate", "none"] = "usual"
+    """What a diffusion KL term divides by, where a fork differs from its launcher. See `Objective.kl_variance`."""
+    unknown: Literal["may-bear", "inert", "own-objective"] = "may-bear"
+    """What to make of a script or an option that the launcher names as unknown."""
 
 
 _KINDS = (Flatten, Sigmas, Split, Schedule, Conditioning, Guidance, Sde, Gradient, Packing, Prompts, Advantages, Ranks)
@@ -207,7 +218,7 @@ _NEVER_ADVISED = {
     ("entropy", "micro-batch-mean"),
 }
 # These choose which methods are called, and with what.
-_NOT_BEHAVIOUR = {"batching", "planner", "unit", "data_parallel", "usual_aggregation"}
+_NOT_BEHAVIOUR = {"batching", "planner", "unit", "data_parallel", "usual_aggregation", "kl_variance", "unknown"}
 
 
 def alternatives(policy: Policy) -> Iterator[tuple[str, object]]:
