@@ -79,6 +79,8 @@ class Sizes:
     """How often each pair is trained on."""
     micro_batch_size: int = 1
     """In pairs."""
+    leaves_remainder: bool = False
+    """Where an option gives the micro-batches of a step: whether some are left over after a rollout's last step."""
     tile_samples: int | None = None
     """Where a micro-batch is a tile of samples by steps: its samples."""
 
@@ -104,6 +106,8 @@ class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
     """Of the forward."""
     reduce_precision: Precision | None = None
     master_precision: Precision | None = None
+    casts_frozen: bool = False
+    """Whether weights that are not trained are kept in the forward's precision, whatever `master_precision` is."""
     lora_rank: int = 0
     """0 trains the whole model."""
     lora_alpha: float = 0.0
@@ -124,6 +128,16 @@ class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
     @property
     def pairs_per_sample(self) -> int:
         return self.sde_window or self.denoising_steps
+
+    @property
+    def micro_batches(self) -> int:
+        """How many one rank trains on in a rollout, where a micro-batch holds whole samples."""
+        return math.ceil(self.prompts * self.group_size / self.ranks / self.micro_batch_size) * self.passes
+
+    @property
+    def accumulation(self) -> int:
+        """How many of them make one step."""
+        return (self.micro_batches - self.leaves_remainder) // self.steps
 
     @property
     def lora_scale(self) -> float:
