@@ -10,42 +10,16 @@ from pathlib import Path
 
 import nox
 
-# What the trainers pin. The package itself has low floors.
+# What the trainers pin. The package itself has low floors, and its extras hold the versions of all other libraries.
 TORCH = "torch==2.13.0"
+NEWEST_PYTHON_OF_TORCH = (3, 14)
 TORCH_CPU_WHEELS = "https://download.pytorch.org/whl/cpu/torch/"
 DIFFUSERS = "diffusers==0.37.0"
 # Older ones install and run, and are reported as the cause of what then fails.
 OLDEST_THAT_CERTIFY = ("torch==2.9.0", "diffusers==0.37.0")
-# What launches import. peft brings the others.
-LAUNCH_PINS = (
-    "accelerate==1.16.0",
-    "huggingface_hub==1.33.0",
-    "msgpack==1.2.4",
-    "peft==0.22.0",
-    "transformers==5.10.4",
-)
-# What flow_grpo, Flow-Factory and DanceGRPO import besides.
-OWN_SAMPLER_PINS = (
-    *LAUNCH_PINS,
-    "absl-py==2.5.1",
-    "datasets==5.2.0",
-    "einops==0.8.2",
-    "imageio==2.39.0",
-    "ml_collections==1.1.0",
-)
-# What verl and TRL import. The two themselves are installed with --no-deps: verl alone would bring Ray and wandb.
-LANGUAGE_MODEL_PINS = (
-    *LAUNCH_PINS,
-    "cloudpickle==3.1.3",
-    "codetiming==1.4.0",
-    "datasets==5.2.0",
-    "hydra-core==1.3.8",
-    "omegaconf==2.3.1",
-    "tensordict==0.10.0",
-    "torchdata==0.11.0",
-)
-MEGATRON = "megatron-core==0.16.1"
+# The tests install these with --no-deps: verl alone would bring Ray and wandb.
 LANGUAGE_MODEL_TRAINERS = ("trl==1.20.0", "verl==0.9.1")
+DIFFUSION_EXTRAS = ("dance-grpo", "flow-factory", "flow-grpo", "miles-diffusion")
 
 ROOT = Path(__file__).parent.resolve()
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
@@ -60,6 +34,28 @@ def has_own_environment(session: nox.Session) -> bool:
     return session.venv_backend != "none"
 
 
+def name_of(requirement: str) -> str:
+    return re.split(r"[^\w-]", requirement)[0]
+
+
+def libraries_of(*extras: str) -> list[str]:
+    """What these extras bring, less the trainers themselves."""
+    listed = {line for extra in extras for line in PROJECT["optional-dependencies"][extra]}
+    return sorted(line for line in listed if name_of(line) not in extras)
+
+
+def require_a_python_with_torch(session: nox.Session) -> None:
+    """pip would find out only after a while, and would not say that Python is the cause."""
+    said = session.run_install("python", "-c", "import sys; print(*sys.version_info[:2])", silent=True, log=False)
+    version = tuple(map(int, str(said).split()[-2:])) if said else NEWEST_PYTHON_OF_TORCH
+    if version > NEWEST_PYTHON_OF_TORCH:
+        used, newest = ("{}.{}".format(*numbers) for numbers in (version, NEWEST_PYTHON_OF_TORCH))
+        session.error(
+            f"{TORCH} does not exist for Python {used}. Use Python {OLDEST_PYTHON} to {newest}, as in "
+            f"`nox --force-python {newest} -s {session.name.partition('-')[0]}`"
+        )
+
+
 def set_up(
     session: nox.Session, *requirements: str, extra: str = "", pins: tuple[str, ...] = (TORCH, DIFFUSERS)
 ) -> None:
@@ -72,6 +68,7 @@ def set_up(
     stamp = Path(session.virtualenv.location, "installed.sha256")
     if stamp.exists() and stamp.read_text() == digest:
         return
+    require_a_python_with_torch(session)
     links = "UV_FIND_LINKS" if session.venv_backend == "uv" else "PIP_FIND_LINKS"
     if sys.platform == "linux" and TORCH_CPU_WHEELS not in os.environ.get(links, ""):
         session.warn(
@@ -85,14 +82,14 @@ def set_up(
 
 
 def set_up_language_models(session: nox.Session) -> None:
-    set_up(session, *LANGUAGE_MODEL_PINS, MEGATRON, extra="test")
+    set_up(session, *libraries_of("trl", "verl", "miles", "slime", "miles-diffusion"), extra="test")
     if has_own_environment(session):
         session.install("--no-deps", *LANGUAGE_MODEL_TRAINERS)
 
 
 def add_missing_dependencies(session: nox.Session) -> None:
     """In a fork's own environment: add what is absent, and leave every version that it has."""
-    names = {re.split(r"[^\w-]", line)[0]: line for line in PROJECT["dependencies"]}
+    names = {name_of(line): line for line in PROJECT["dependencies"]}
     if sys.version_info >= (3, 11):
         del names["tomli"]
     script = (
@@ -110,9 +107,9 @@ def extra_of_trainer(session: nox.Session) -> str:
     parser.add_argument("--adapter", nargs="?")
     asked = parser.parse_known_args(session.posargs)[0]
     source = Path(session.invoked_from, os.path.expanduser(asked.source))  # noqa: PTH111
-    for name, own in runpy.run_path(str(ROOT / "fixtures/adapters/__init__.py"))["SHIPPED"].items():
-        files = [folder / file for folder in (source, *source.parents) for file in own.landmarks]
-        if own.has_extra and (asked.adapter == name or any(map(os.path.isfile, files))):
+    for name, shipped in runpy.run_path(str(ROOT / "fixtures/adapters/__init__.py"))["SHIPPED"].items():
+        files = [folder / file for folder in (source, *source.parents) for file in shipped.landmarks]
+        if shipped.has_extra and (asked.adapter == name or any(map(os.path.isfile, files))):
             return name
     return ""
 
@@ -120,9 +117,7 @@ def extra_of_trainer(session: nox.Session) -> str:
 @nox.session
 def conformance(session: nox.Session) -> None:
     """Certify a trainer: the reference, or the one that the options after -- name."""
-    extra = extra_of_trainer(session)
-    pins = {"": (), "miles": [MEGATRON], "slime": [MEGATRON]}.get(extra, LAUNCH_PINS)
-    set_up(session, *pins, extra=extra)
+    set_up(session, extra=extra_of_trainer(session))
     if not has_own_environment(session):
         add_missing_dependencies(session)
     session.chdir(session.invoked_from)
@@ -173,7 +168,7 @@ def types(session: nox.Session) -> None:
 def audit(session: nox.Session) -> None:
     """Mutants of the reference trainer. After --: `misses TRAINER…`, or `false_alarms KIND`."""
     module, *arguments = session.posargs or ["misses"]
-    set_up(session, *(OWN_SAMPLER_PINS if any(name.endswith("-loop") for name in arguments) else ()))
+    set_up(session, *(libraries_of(*DIFFUSION_EXTRAS) if any(name.endswith("-loop") for name in arguments) else ()))
     session.run("python", "-m", f"benchmarks.audit.{module}", *arguments, env={"OMP_NUM_THREADS": "1"})
 
 
@@ -200,7 +195,7 @@ def benchmarks(session: nox.Session, trainers: str) -> None:
     if trainers == "installed":
         set_up_language_models(session)
     elif trainers == "launches":
-        set_up(session, *OWN_SAMPLER_PINS, extra="test,miles-diffusion")
+        set_up(session, *libraries_of(*DIFFUSION_EXTRAS), extra="test")
     else:
         set_up(session, extra="test")
     chosen = {"installed": "language_model", "launches": "launches", "checkouts": "not language_model and not launches"}
@@ -210,5 +205,5 @@ def benchmarks(session: nox.Session, trainers: str) -> None:
 @nox.session
 def field(session: nox.Session) -> None:
     """Real public bugs, before and after their fixes. `-- --pypi` leaves out what needs $TRAINCONFORM_CHECKOUTS."""
-    set_up(session, *LANGUAGE_MODEL_PINS, *OWN_SAMPLER_PINS)
+    set_up(session, *libraries_of("trl", "verl", *DIFFUSION_EXTRAS))
     session.run("python", "-m", "benchmarks.field", "--folder", str(session.cache_dir / "field"), *session.posargs)
