@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 
 _LONGEST_TEXT = 4000
 
@@ -16,7 +16,14 @@ def plain(text: str) -> str:
     return line.replace("##[", "## [")
 
 
-Plain = Annotated[str, BeforeValidator(lambda value: plain(value) if isinstance(value, str) else value)]
+def _made_plain(value: object, info: ValidationInfo) -> object:
+    """Where a record is validated with a function as its context, every text goes through that first."""
+    if not isinstance(value, str):
+        return value
+    return plain(info.context(value) if info.context else value)
+
+
+Plain = Annotated[str, BeforeValidator(_made_plain)]
 
 
 class Record(BaseModel):

@@ -1,0 +1,151 @@
+"""Finds secrets by their name, their place and their own look, and takes them out of what leaves the product.
+
+Everything before that point works on the real values, so a mistake here can never change a job.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import pairwise
+from typing import TypeVar
+from urllib.parse import quote, unquote
+
+from pydantic import BaseModel
+
+from trainconform.reports.base import plain
+
+Stored = TypeVar("Stored", bound=BaseModel)
+HIDDEN = "***"
+
+# A name is read as its words, so that `--db-password`, `DB_PASSWORD` and `dbPassword` are alike.
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_OF_A_SECRET = re.compile(
+    r"secret|passw|passphrase|credential|webhook|\b(auth|authorization|bearer|cookies?|creds|dsn|sig|signature)\b"
+    r"|\w (pass|pwd|pw)$|(api|access|private|license|hf|hub|wandb|swanlab|github|bot) ?(key|token)\b"
+)
+# These name a column, a special token or where a secret is kept, as in `prompt_key`, `eos_token` and `auth_file`.
+_OF_NO_SECRET = re.compile(
+    r"\b(file|path|dir|sock|type|mode|method|env)$|\b(prompt|input|output|label|reward|answer|metadata|tools?|images?"
+    r"|videos?|text|messages?|fn|sort|group|eos|bos|pad|unk|sep|mask|stop|start|end|per) (key|token)$"
+)
+_NO_VALUE = re.compile(r"true|false|none|null|yes|off|\*+|[$⟨{<].*", re.IGNORECASE)
+_SHORTEST_NAMED, _SHORTEST_DOUBTFUL = 3, 8
+
+_KNOWN_LOOKS = re.compile(
+    r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v1_)(?=[\w-]*[A-Za-z0-9]{16})[\w-]+"
+    r"|\bA[KS]IA[0-9A-Z]{16}|\bAIza[\w-]{30,}|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|(?<=\bBearer )[\w.~+/=-]{8,}"
+)
+_URL = re.compile(r"""\b[a-z][a-z0-9+.-]{1,30}://(?:([^\s/'"]*)@)?([^\s/?#'"]*)([^\s?#'"]*)([^\s'"]*)""")
+_QUOTED = re.compile(r"""(?<!\\)(\\?["'])((?:(?!\1).){1,4000})\1""")
+# `name = "value"`, `"name": "value"`, `env["NAME"] = "value"`, `name: str = "value"` and `get("NAME", "value")`.
+_GIVEN_IN_QUOTES = re.compile(
+    r"""(?<![\w.-])([\w.-]{1,100})(?:\\?["']\]?\s*[:=]|(?::\s*[\w |]{1,20})?\s*=|:|["'],(?:[^()]{0,80}default=)?)"""
+    r"""\s*[bfr]?(?=(\\?["'])((?:(?!\2).){1,4000})\2)"""
+)
+# `NAME=value` as a word of a shell or a query, and `name: value` as in YAML.
+_GIVEN_BARE = re.compile(r"""(?<![\w.-])([\w.-]{1,100})=([^\s&;,'"()\[\]{}]+)(?![^\s&;,'")\]}])""")
+_GIVEN_IN_YAML = re.compile(
+    r"""(?m)(?:^[ \t-]*|[{,] ?)([\w.-]{1,100}): *([^\s,'"#{}\[\]]+)(?= *(?:$|[#,}]))""",
+)
+
+
+def _looks_random(text: str) -> bool:
+    """A long run in which letters and digits keep changing places, as they do in no name of a model or a class."""
+    runs = re.findall(r"[A-Za-z0-9]{20,}", text)
+    return any(sum(one.isdigit() != other.isdigit() for one, other in pairwise(run)) >= 4 for run in runs)
+
+
+def _is_named_a_secret(name: str, value: str, *, may_be_code: bool = False) -> bool:
+    words = " ".join(_WORD.findall(name.rpartition(".")[2])).lower()
+    if _NO_VALUE.fullmatch(value) or _OF_NO_SECRET.search(words):
+        return False
+    if _OF_A_SECRET.search(words):
+        return len(value) >= _SHORTEST_NAMED
+    if re.search(r"(key|token)$", words):
+        # Code is full of keys of dictionaries, as in `key="advantages"`.
+        return len(value) >= _SHORTEST_DOUBTFUL and not (may_be_code and re.fullmatch(r"[a-z_./]+", value))
+    return bool(re.search(r"key|token", words)) and _looks_random(value)
+
+
+def _in_urls(text: str) -> Iterator[str]:
+    for login, host, path, query in _URL.findall(text):
+        user, colon, password = login.partition(":")
+        if colon or len(user) >= _SHORTEST_DOUBTFUL:
+            yield password or user
+        # Whoever knows a webhook's path can post to it.
+        if "hook" in (host + path).lower():
+            yield from (part for part in (path[1:], *path.split("/")[-1:]) if len(part) >= _SHORTEST_DOUBTFUL)
+        yield from filter(_looks_random, re.split(r"[/?&=#]", path + query))
+
+
+def _in_text(text: str) -> Iterator[str]:
+    yield from _KNOWN_LOOKS.findall(text)
+    yield from _in_urls(text)
+    yield from (value for _, value in _QUOTED.findall(text) if _looks_random(value) and not re.search(r"[\s/]", value))
+    for name, _, value in _GIVEN_IN_QUOTES.findall(text):
+        if _is_named_a_secret(name, value, may_be_code=True):
+            yield value
+    for name, value in (*_GIVEN_BARE.findall(text), *_GIVEN_IN_YAML.findall(text)):
+        # In Python, `api_key=args.api_key` only hands a secret on.
+        hands_it_on = value.rpartition(".")[2].strip("_").lower() == name.rpartition(".")[2].lower()
+        if _is_named_a_secret(name, value, may_be_code=True) and not hands_it_on:
+            yield value
+
+
+def secrets_in(value: object, name: str = "") -> set[str]:
+    """Of a text, or of options and settings nested in any way. `name` is what the value is given as."""
+    if isinstance(value, Mapping):
+        return set().union(*(secrets_in(inner, str(key)) | secrets_in(key) for key, inner in value.items()))
+    if isinstance(value, list | tuple):
+        return set().union(*(secrets_in(inner, name) for inner in value))
+    text = str(value)
+    found = {text} if _is_named_a_secret(name, text) else set()
+    return {secret for secret in found.union(_in_text(text)) if not _NO_VALUE.fullmatch(secret)}
+
+
+def secrets_in_words(words: Iterable[str]) -> set[str]:
+    """Of a command line, where a value is named by the flag before it, or by what stands before its `=`."""
+    found: set[str] = set()
+    for before, word in pairwise(["", *words]):
+        name, equals, value = word.partition("=")
+        if before.startswith("-") and "=" not in before and not word.startswith("--"):
+            found |= secrets_in(word, before)
+        found |= secrets_in(value, name) | secrets_in(word) if equals else secrets_in(word)
+    return found
+
+
+def _spellings(secret: str) -> set[str]:
+    """An error may echo it as Python, JSON, a shell or a URL writes it."""
+    quoted = repr(secret)[1:-1], json.dumps(secret)[1:-1], shlex.quote(f" {secret}")[2:-1]
+    return {secret, *map(plain, (secret, *quoted)), quote(secret, safe="", errors="replace"), unquote(secret)} - {""}
+
+
+def _hider(secrets: Iterable[str]) -> Callable[[str], str]:
+    spellings = sorted({spelling for secret in secrets for spelling in _spellings(secret)}, key=len, reverse=True)
+    # A short secret is hidden only where it stands alone, since it may be a part of an ordinary word.
+    patterns = [
+        re.escape(spelling) if len(spelling) >= _SHORTEST_DOUBTFUL else rf"(?<![^\W_]){re.escape(spelling)}(?![^\W_])"
+        for spelling in spellings
+    ]
+    return partial(re.compile("|".join(patterns)).sub, HIDDEN) if patterns else str
+
+
+def hidden(text: str, secrets: Iterable[str] = ()) -> str:
+    """Without these secrets, and without any that the text gives away by itself."""
+    return _hider({*secrets, *secrets_in(text)})(text)
+
+
+def _texts_in(data: object) -> Iterator[str]:
+    if isinstance(data, str):
+        yield data
+    elif isinstance(data, Mapping | list | tuple):
+        for inner in data.items() if isinstance(data, Mapping) else data:
+            yield from _texts_in(inner)
+
+
+def without_secrets(record: Stored, secrets: Iterable[str] = ()) -> Stored:
+    """A copy of a report or of a part of one. What one of its texts gives away is hidden in all the others too."""
+    data = record.model_dump()
+    return record.model_validate(data, context=_hider(set(secrets).union(*map(secrets_in, set(_texts_in(data))))))
