@@ -68,7 +68,7 @@ def _launches(old: Report, new: Report) -> Iterator[Change]:
     """A launch's broken laws are told with the laws."""
     judged = {(own.name, own.device) for own in old.launches if own.outcome in ("passed", "failed")}
     for own in new.launches:
-        if own.outcome == "not-covered" and (own.name, own.device) in judged:
+        if own.outcome in ("not-covered", "not-selected") and (own.name, own.device) in judged:
             yield Change("stopped claiming", f"the launch {own.name}: {own.reason}")
 
 

@@ -26,7 +26,7 @@ def render_markdown(report: Report) -> str:
     if report.since:
         rows = (f"- {label}: {_markdown(text)}" for label, text in wording.since_rows(report.since))
         parts += [_markdown(wording.since(report.since)), "\n".join(rows)]
-    parts += [f"- Launch {_markdown(wording.launch(result))}" for result in report.launches]
+    parts += [f"- Launch {_markdown(wording.launch(result))}" for result in wording.selected_launches(report)]
     parts += [f"- {'Warning: ' * warning}scenario {_markdown(text)}" for text, warning in wording.scenarios(report)]
     return "\n\n".join(parts)
 
@@ -68,5 +68,6 @@ def annotations(report: Report) -> Iterator[str]:
             yield _command("error" if report.strict else "warning", "scenario", text)
     for result in report.launches:
         if result.outcome == "not-covered" or result.unjudged:
-            yield _command("warning", "launch", wording.launch(result))
+            level = "error" if report.strict and result.name in scope.not_covered(report) else "warning"
+            yield _command(level, "launch", wording.launch(result))
     yield _command("notice", "trainconform", wording.headline(report))

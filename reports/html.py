@@ -28,7 +28,7 @@ _SIGNS = {
 _MEANINGS = {
     "conformant": "Every must law of every claimed contract held.",
     "partial": "All that was selected held, but something was left out or is a known failure. This is no certificate.",
-    "non-conformant": "At least one law is broken, or --strict counts a warning as a failure.",
+    "non-conformant": "At least one law is broken, or --strict counts a warning or a gap as a failure.",
     "error": "No violation was found, but a selected check gave no answer. This is no certificate.",
 }
 

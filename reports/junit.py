@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from trainconform.reports import wording
+from trainconform.reports import scope, wording
 from trainconform.reports.model import Report
 
 _ELEMENTS = {"failed": "failure", "error": "error", "passed": None, "warned": "system-out"}
@@ -34,6 +34,9 @@ def render_junit(report: Report) -> str:
         fails = report.strict and report.since.untried and not report.stage
         rows = "\n".join(f"{label}: {text}" for label, text in wording.since_rows(report.since))
         add("changes", "changed lines", "failure" if fails else "system-out", wording.since(report.since), rows)
+
+    if report.strict and (gaps := scope.not_covered(report)):
+        add("coverage", "not covered", "failure", "--strict fails on what is not covered", "\n".join(gaps))
 
     totals = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     for element in (root, suite):

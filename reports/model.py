@@ -129,7 +129,8 @@ class LaunchResult(Record):
     mode: Plain
     """What stands for it in a known failure."""
     device: Device = "cpu"
-    outcome: Literal["passed", "failed", "error", "not-covered"]
+    outcome: Literal["passed", "failed", "error", "not-covered", "not-selected"]
+    """A script that the trainer ships, and that was not among those to judge, is `not-selected`."""
     reason: Plain = ""
     overridden: dict[Plain, Plain] = Field(default_factory=dict)
     """Every option that the suite changed, with the launch's value and the suite's."""
@@ -137,6 +138,8 @@ class LaunchResult(Record):
     """Every option that may bear on the gradient and was not judged, with the reason."""
     held: list[Plain] = Field(default_factory=list)
     """The laws that judged it, and held."""
+    not_covered: list[Plain] = Field(default_factory=list)
+    """The laws that were selected, and could not judge it."""
     same_as: Plain | None = None
     """The launch whose run it shares, since they differ only in what was overridden."""
     part: Plain | None = None

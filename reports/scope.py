@@ -39,7 +39,9 @@ def _step(contract: str, checks: list[Check], report: Report) -> Step:
         return Step(contract, "not covered", "no answer")
     if not outcomes & {"passed", "warned"}:
         return Step(contract, "not covered", checks[0].outcome.replace("not-covered", "").replace("-", " "))
-    lacks_a_launch = contract == "launch" and any(own.outcome == "not-covered" for own in report.launches)
+    lacks_a_launch = contract == "launch" and any(
+        launch.outcome == "not-covered" or launch.not_covered for launch in report.launches
+    )
     if lacks_a_launch or outcomes & {"not-selected", "not-covered"}:
         return Step(contract, "held", "in part")
     return Step(contract, "held", "with warnings" if "warned" in outcomes else "")
@@ -56,12 +58,26 @@ def _laws(report: Report, outcome: str) -> Iterator[str]:
         yield from [contract] if len(own) == len(checks) else own
 
 
-def _launches(report: Report) -> Iterator[str]:
-    names = list(dict.fromkeys(own.name for own in report.launches if own.outcome in ("not-covered", "error")))
+def not_covered(report: Report) -> list[str]:
+    """The launches and laws that were selected and could not be judged in full. `--strict` fails on each."""
+    launches = [
+        launch.name
+        for launch in report.launches
+        if launch.outcome == "not-covered" or (launch.outcome == "passed" and launch.not_covered)
+    ]
+    return list(dict.fromkeys([*launches, *_laws(report, "not-covered")]))
+
+
+def _first_few(names: Iterable[str]) -> Iterator[str]:
+    names = list(dict.fromkeys(names))
     yield from names[:_MOST_LAUNCHES]
     if names[_MOST_LAUNCHES:]:
         yield f"and {len(names) - _MOST_LAUNCHES} more"
-    if not report.launches:
+
+
+def _launches(report: Report) -> Iterator[str]:
+    yield from _first_few(launch.name for launch in report.launches if launch.outcome in ("not-covered", "error"))
+    if not wording.selected_launches(report):
         yield "none was judged, so no law ran with your job's options"
 
 
@@ -75,7 +91,9 @@ def gaps(report: Report) -> dict[str, str]:
     """What the verdict does not cover, by kind."""
     overrides = [own for launch in report.launches for own in launch.overridden.items()]
     kinds: dict[str, Iterable[str]] = {
+        "fails --strict": _first_few(not_covered(report) if report.strict else ()),
         "launches": _launches(report),
+        "other scripts": _first_few(launch.name for launch in report.launches if launch.outcome == "not-selected"),
         "run only": (own.part for own in report.launches if own.part),
         "changed lines": _changes(report),
         "unjudged options": (option for launch in report.launches for option in launch.unjudged),

@@ -11,6 +11,7 @@ from trainconform.reports import scope, wording
 from trainconform.reports.base import plain
 from trainconform.reports.folding import Finding, findings
 from trainconform.reports.model import Check, Report
+from trainconform.reports.secrets import hidden
 
 _STYLES = {
     "failed": "bold red",
@@ -38,7 +39,7 @@ class Terminal:
         self._console = _Console(soft_wrap=True, highlight=False)
 
     def say(self, line: str, style: str = "") -> None:
-        self._console.print(Text(plain(line), style))
+        self._console.print(Text(plain(hidden(line)), style))
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[int, int], None]]:
@@ -83,7 +84,7 @@ class Terminal:
 
     def conclude(self, report: Report, folder: Path) -> None:
         self.findings(report)
-        for result in report.launches:
+        for result in wording.selected_launches(report):
             self.say(f"Launch {wording.launch(result)}", _STYLES.get(result.outcome, ""))
         if report.since:
             self._table(wording.since(report.since), wording.since_rows(report.since))

@@ -160,6 +160,10 @@ def failure_text(check: Check, followers: Iterable[Check] = ()) -> str:
     return "\n".join(failure_lines(check, followers))
 
 
+def selected_launches(report: Report) -> list[LaunchResult]:
+    return [result for result in report.launches if result.outcome != "not-selected"]
+
+
 def launch(result: LaunchResult) -> str:
     on_cuda = " on cuda" if result.device == "cuda" else ""
     reason = (f" {result.part}" if result.part else "") + ("" if result.outcome == "passed" else f": {result.reason}")

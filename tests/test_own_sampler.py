@@ -91,11 +91,11 @@ def test_an_end_of_the_clip_range_that_no_pair_reaches_is_unjudged(toy, monkeypa
     assert [name for name in launch.unjudged if "clip" in name] == ["the upper end of the clip range"]
 
 
-def test_an_evaluation_that_raises_warns_and_the_training_is_still_judged(toy):
+def test_an_evaluation_that_raises_fails_and_the_training_is_still_judged(toy):
     raises = ("train.py", "    if args.evaluates:\n", "    if args.evaluates:\n        args.evaluation_steps\n")
     (launch,), found = launched(toy(*EVALUATES, raises))
-    assert launch.outcome == "passed" and "launch.gradient" in launch.held
-    assert list(found) == ["launch.runs"] and found["launch.runs"].only_warns
+    assert launch.outcome == "failed" and "launch.gradient" in launch.held
+    assert list(found) == ["launch.runs"]
     assert "evaluation_steps" in found["launch.runs"].got
 
 

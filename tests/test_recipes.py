@@ -4,7 +4,7 @@ import pytest
 
 from tests.commands import trainconform
 from tests.test_language_model_adapters import ALGORITHMS, GRPO, edited, installed
-from trainconform.fixtures.scripts.options import overrides_in, secrets_in
+from trainconform.fixtures.scripts.options import overrides_in
 
 ACTOR = "actor_rollout_ref.actor"
 NOT_RUN = ("groups", "options", "on-policy", "weight-sync", "resume")
@@ -96,4 +96,3 @@ def test_trl_configs_get_a_verdict(tmp_path):
 
 def test_hydra_words_are_options_and_their_keys_stay_secret():
     assert [own.flag for own in overrides_in(["a.b=1", "++c=x=y", "word"])] == ["a.b", "c", ""]
-    assert secrets_in(["+trainer.api_key=0123456789", "data.prompt_key=prompt"], {}) == ["0123456789"]

@@ -11,7 +11,7 @@ from trainconform.fixtures.probes.paths import Stage, path_of
 
 
 def stopped_early(run: RunSeen) -> bool:
-    """On a NaN reward, a job may refuse to go on."""
+    """On a NaN reward a job may refuse to go on. Such a run is kept only if it ends well without that reward."""
     return bool(run.raised or run.stuck) and not (run.rounds and run.rounds[-1].has_nan_reward)
 
 

@@ -40,7 +40,8 @@ def _write(folder: Path, *, force: bool) -> None:
     found: list[Surveyed] = []
     if known:
         found = survey_in_child(Order(target=Target(adapter=known, source=folder, base=folder), laws=[]))
-    launches = [own.name for own in found if not own.obstacle]
+    # A broken launch is named too, or the settings would be what hides it.
+    launches = [launch.name for launch in found if launch.is_supported]
     settings = render(
         "settings", adapter=known or f"{_ADAPTER_FILE}:MyTrainer", launches=launches, scenarios=_scenarios(found)
     )
@@ -51,6 +52,10 @@ def _write(folder: Path, *, force: bool) -> None:
         files[_ADAPTER_FILE] = render("adapter", name=folder.name.encode(errors="replace").decode())
         advice = f"No shipped adapter fits this trainer. Next: fill in {_ADAPTER_FILE}, and `trainconform run`."
     write_files(folder, files, force=force)
-    for own in found:
-        Terminal().say(f"{own.name} is not covered: {own.obstacle}" if own.obstacle else f"Named the launch {own.name}")
+    for launch in found:
+        if not launch.is_supported:
+            Terminal().say(f"{launch.name} is not covered: {launch.obstacle}")
+        else:
+            trouble = launch.obstacle and f", which does not start here: {launch.obstacle}"
+            Terminal().say(f"Named the launch {launch.name}{trouble}")
     Terminal().say(advice)

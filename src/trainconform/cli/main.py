@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from trainconform.contract.errors import UsageError
 from trainconform.contract.version import VERSION
 from trainconform.reports.base import plain
+from trainconform.reports.secrets import hidden, secrets_in_words
 
 DEFAULT_OUT = "conformance-report"
 _INTERRUPTED = 130
@@ -76,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--seed", type=_number(int, 0, 2**32 - 1), default=0, metavar="N", help="default: 0")
     run.add_argument("-n", dest="workers", type=_number(int, 0, 64), metavar="WORKERS", help="default: up to 3")
     _add_timeout(run)
-    run.add_argument("--strict", action="store_true", help="turn warnings into failures")
+    run.add_argument("--strict", action="store_true", help="fail on warnings, and on what is not covered")
     _add_verbose(run)
     _add_out(run)
 
@@ -134,16 +135,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    before = signal.signal(signal.SIGTERM, _interrupt)
+    # Under nohup, SIGHUP stays ignored.
+    endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, _interrupt) for number in endings}
+    arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        args = _parse(arguments)
         status: int = import_module(f"trainconform.cli.{args.command}").main(args)
     except UsageError as error:
-        print(f"trainconform: {plain(str(error))}", file=sys.stderr)
+        # A launch that lacks its quotes is echoed as unknown arguments.
+        secrets = secrets_in_words(" ".join(arguments).split())
+        print(f"trainconform: {plain(hidden(str(error), secrets))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("trainconform: interrupted", file=sys.stderr)
         return _INTERRUPTED
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     return status

@@ -9,6 +9,7 @@ from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError, unknown
 from trainconform.fixtures.engine.shrink import codec
 from trainconform.reports.model import EXIT_STATUS, SavedCase
+from trainconform.reports.secrets import HIDDEN
 from trainconform.reports.terminal import Terminal
 from trainconform.runner.certify import Certification
 from trainconform.runner.files import first_problem, read_case
@@ -60,6 +61,8 @@ def main(args: Namespace) -> int:
     )
     terminal = Terminal(verbose=True)
     terminal.say(f"Replaying {saved.law} on {Path(order.target.adapter).name}: {case}")
+    if HIDDEN in case:
+        terminal.say(f"The launch's secrets were not saved, so the job is given {HIDDEN} for each.")
     certification = Certification(order, strict=saved.strict)
     report = certification.run()
     terminal.findings(report)

@@ -86,6 +86,7 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
         stand_ins=settings.stand_ins,
         scenarios=settings.scenarios,
         launches=launches,
+        lists_other_launches=not args.launch,
         torchrun=torchrun_variables(),
         surveyed=pinned_laws(settings.known()),
         notes_lines=args.since is not None,

@@ -27,6 +27,8 @@ class Request(Dynamics, Sampling):
     """The steps that draw noise. None is all."""
     kernel: Literal["flow", "dance", "cps"] = "flow"
     constant: Literal["in", "out"] = "in"
+    variance: Literal["in", "out"] | None = None
+    """Whether the log-prob divides by the step's variance. None is as the kernel has it: out for cps, and else in."""
 
 
 class Served(NamedTuple):
@@ -35,7 +37,7 @@ class Served(NamedTuple):
     weights: Weights
     """What the engine held, LoRA merged."""
     ignored: Sequence[str]
-    """Weights that it had been sent, and that its model does not have."""
+    """Each weight that it had been sent and did not take, with the reason."""
     line: Line | None
 
 
@@ -141,6 +143,7 @@ class LaunchSeen:
     """If so, these runs were made again without it."""
     all_equal: RunSeen | None = None
     """One rollout whose rewards are all equal, for a trainer that then has nothing left to train on."""
+    raised_on_long_text: Raised | None = None
 
     def option(self, setting: str) -> str:
         return self.flags.get(setting, setting)

@@ -12,6 +12,8 @@ class Raised:
     value_error: bool = False
     interface: bool = False
     """Whether it is of a type that a mismatch of interfaces gives."""
+    deliberate: bool = False
+    """Whether the trainer's own `raise`, `assert` or exit made it, whatever its type."""
 
     def __str__(self) -> str:
         at = " at {}:{}".format(*self.line) if self.line else ""

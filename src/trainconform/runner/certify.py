@@ -1,5 +1,6 @@
 """One run, from an order to a report."""
 
+import os
 import shlex
 import time
 from collections.abc import Callable, Mapping
@@ -13,9 +14,9 @@ from trainconform.contract.laws import Law
 from trainconform.contract.policies import CONTRACTS
 from trainconform.fixtures.engine.examination import device_of
 from trainconform.fixtures.engine.results import ALL_MODES, Finding, Known, Sweep, blank_check, conclude
-from trainconform.fixtures.scripts.options import hidden, secrets_in
 from trainconform.reports.base import plain
 from trainconform.reports.model import Check, LaunchResult, Report, SavedCase, ScenarioResult
+from trainconform.reports.secrets import hidden, secrets_in, secrets_in_words, without_secrets
 from trainconform.reports.since import Since
 from trainconform.runner import identity, verdict
 from trainconform.runner.journal import Journal, Loaded, Order
@@ -61,11 +62,22 @@ class Certification:
         names_a_launch = self.order.launches and self._selected("launch")
         if not (sweeps or loaded.error or names_a_launch):
             raise UsageError(f"the selection is empty: {loaded.name} claims only {', '.join(loaded.contracts)}")
-        report = self._report(loaded, sweeps)
+        report = self._without_secrets(self._report(loaded, sweeps), sweeps)
         for contract in dict.fromkeys(seam.contract for seam in report.moved):
             self.on_contract([check for check in report.checks if check.id in self._selected(contract)])
         report.seconds = round(time.monotonic() - started, 2)
         return report
+
+    def _without_secrets(self, report: Report, sweeps: Mapping[str, Sweep]) -> Report:
+        """Every file and message about a run is made from its report and its cases, so secrets are taken out here."""
+        secrets = secrets_in(os.environ).union(
+            *(sweep.secrets for sweep in sweeps.values()),
+            *(secrets_in_words(shlex.split(launch)) for launch in self.order.launches),
+        )
+        for saved in self.cases.values():
+            if "launch" in saved.case:
+                saved.case = saved.case | {"launch": hidden(saved.case["launch"], secrets)}
+        return without_secrets(report, secrets)
 
     def _supervise(self, journal: Journal) -> tuple[Loaded, dict[str, Sweep]]:
         supervisor = Supervisor(self.order, journal, self.workers)
@@ -111,7 +123,8 @@ class Certification:
         known, finding = by_mode(law.id, self.known_failures), None
         if law.contract == "launch":
             # A known failure of a launch that did not run here has not been mended.
-            judged = {own.mode for sweep in sweeps.values() for own in sweep.launches if own.outcome != "not-covered"}
+            launches = [launch for sweep in sweeps.values() for launch in sweep.launches]
+            judged = {own.mode for own in launches if own.outcome != "not-covered" and law.id not in own.not_covered}
             known = {mode: own for mode, own in known.items() if mode in judged | {ALL_MODES}}
         if not loaded.error and law.contract not in loaded.contracts:
             check.outcome, check.message = "not-claimed", f"the adapter does not claim {law.contract}"
@@ -170,12 +183,8 @@ class Certification:
         errors = [check for check in checks if check.contract == "launch" and check.outcome == "error"]
         if results or not errors:
             return results
-        return [
-            LaunchResult(
-                name=hidden(own, secrets_in(shlex.split(own), {})), mode="", outcome="error", reason=errors[0].message
-            )
-            for own in self.order.launches
-        ]
+        why = errors[0].message
+        return [LaunchResult(name=launch, mode="", outcome="error", reason=why) for launch in self.order.launches]
 
     def _report(self, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> Report:
         checks = [self._check(law, loaded, sweeps) for law in all_laws().values()]

@@ -30,6 +30,7 @@ class Order(BaseModel):
     stand_ins: list[str] = Field(default_factory=list)
     scenarios: list[Scenario] = Field(default_factory=list)
     launches: list[str] = Field(default_factory=list)
+    lists_other_launches: bool = False
     replay: SavedCase | None = None
     torchrun: dict[str, str] | None = None
     surveyed: list[str] = Field(default_factory=list)
@@ -46,6 +47,7 @@ class Order(BaseModel):
             may_fork=True,
             torchrun=self.torchrun,
             launches=self.launches,
+            lists_other_launches=self.lists_other_launches,
             surveyed=self.surveyed,
             notes_lines=self.notes_lines,
         )

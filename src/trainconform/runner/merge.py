@@ -56,10 +56,13 @@ def _checks(reports: list[Report]) -> list[Check]:
 def _launches(reports: list[Report]) -> list[LaunchResult]:
     """For each launch and device the gravest outcome."""
     launches = [launch for report in reports for launch in report.launches]
-    merged: dict[tuple[str, str], LaunchResult] = {}
+    merged: dict[tuple[str, str, str], LaunchResult] = {}
     for launch in sorted(launches, key=lambda launch: _GRAVEST_FIRST.index(launch.outcome)):
-        merged.setdefault((launch.name, launch.device), launch)
-    return [merged[key] for key in sorted(merged)]
+        # Launches that differ only in a secret have one name, and modes of their own.
+        merged.setdefault((launch.name, launch.mode, launch.device), launch)
+    judged = {launch.name for launch in launches if launch.outcome != "not-selected"}
+    in_order = (merged[key] for key in sorted(merged))
+    return [launch for launch in in_order if launch.outcome != "not-selected" or launch.name not in judged]
 
 
 def _since(reports: list[Report]) -> Since | None:

@@ -1,18 +1,20 @@
 """Reads a trainer's launches in a child process, and runs none of them beyond its parser."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from trainconform.contract.cases.launch import LaunchCase
-from trainconform.contract.errors import CannotRun
+from trainconform.contract.errors import CannotRun, NotSupported
 from trainconform.contract.recipe import Recipe
 from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.engine.probe import Setup
-from trainconform.fixtures.observe.launch.finding import Launch
-from trainconform.fixtures.probes.launch import LAUNCHES, launches_of, runs_of
-from trainconform.fixtures.scripts.options import hidden
+from trainconform.fixtures.observe.launch.finding import Launch, shipped
+from trainconform.fixtures.observe.launch.preparing import command_of, launcher_of, runs_of
+from trainconform.fixtures.probes.launch import LAUNCHES
+from trainconform.reports.secrets import hidden, secrets_in
 from trainconform.runner.journal import Order
 from trainconform.runner.supervisor import child, new_journal
 
@@ -23,6 +25,8 @@ class Surveyed(BaseModel):
     name: str
     obstacle: str = ""
     """Why it cannot be driven."""
+    is_supported: bool = True
+    """Whether it can get a verdict, once the obstacle is mended."""
     scenario: Scenario | None = None
 
 
@@ -39,11 +43,12 @@ def _scenario(name: str, recipe: Recipe) -> Scenario | None:
 
 
 def _surveyed(setup: Setup, launch: Launch) -> Surveyed:
-    secrets: list[str] = []
+    secrets = secrets_in(os.environ)
     try:
-        runs = runs_of(setup, launch, LaunchCase(launch.name), secrets)
+        runs = runs_of(setup, command_of(setup, launch, secrets), LaunchCase(launch.name), secrets)
     except CannotRun as trouble:
-        return Surveyed(name=launch.name, obstacle=hidden(str(trouble), secrets))
+        is_supported = not isinstance(trouble, NotSupported)
+        return Surveyed(name=launch.name, is_supported=is_supported, obstacle=hidden(str(trouble), secrets))
     return Surveyed(name=launch.name, scenario=_scenario(launch.mode, runs.scenario) if runs.scenario else None)
 
 
@@ -55,12 +60,12 @@ def write_survey() -> None:
     if (own := examination()) and LAUNCHES.contract in own.host.adapter.contracts:
         probe = replace(LAUNCHES, own_sweep=lambda setup, *_: found.extend(_survey(setup)))
         if error := own.sweep(probe, "cpu").error:
-            found.append(Surveyed(name="Every other launch" if found else "Every launch", obstacle=error))
+            found.append(Surveyed(name="Every launch", is_supported=False, obstacle=error))
     (assignment()[0].folder / _FILE).write_bytes(_SURVEY.dump_json(found, by_alias=True, exclude_unset=True))
 
 
 def _survey(setup: Setup) -> list[Surveyed]:
-    return [_surveyed(setup, launch) for launch in launches_of(setup, [])]
+    return [_surveyed(setup, launch) for launch in shipped(launcher_of(setup), setup.host.code.roots[0][0]).launches]
 
 
 def survey_in_child(order: Order) -> list[Surveyed]:
@@ -68,5 +73,6 @@ def survey_in_child(order: Order) -> list[Surveyed]:
         with child(journal, order, ["-c", f"from {__name__} import write_survey; write_survey()"]) as process:
             process.wait()
         if not (file := journal.folder / _FILE).exists():
-            return [Surveyed(name="Every launch", obstacle="the process that read them hung or died")]
+            why = "the process that read them hung or died"
+            return [Surveyed(name="Every launch", is_supported=False, obstacle=why)]
         return _SURVEY.validate_json(file.read_bytes())

@@ -1,5 +1,6 @@
 """The verdict, from the list of checks that should have run."""
 
+from trainconform.reports import scope
 from trainconform.reports.model import Check, Report, Verdict
 
 
@@ -19,15 +20,15 @@ def _verdict(report: Report) -> Verdict:
     outcomes: set[str] = {check.outcome for check in report.checks}
     untried = bool(report.since and report.since.untried)
     warned = any(own.warning for own in report.scenarios) or (untried and report.stage is None)
-    if "failed" in outcomes or (report.strict and warned):
+    if "failed" in outcomes or (report.strict and (warned or scope.not_covered(report))):
         return "non-conformant"
     if "error" in outcomes:
         return "error"
     is_partial = (
         untried
         or not outcomes & {"passed", "warned"}
-        or outcomes & {"not-selected", "known-failure", "not-covered"}
-        or any(own.outcome == "not-covered" for own in report.launches)
+        or outcomes & {"not-selected", "known-failure"}
+        or scope.not_covered(report)
         or any(own.would == "take too long" for own in report.scenarios)
     )
     return "partial" if is_partial else "conformant"
