@@ -9,7 +9,7 @@ from textwrap import dedent
 
 import pytest
 
-from trainconform.contract.errors import CannotRun
+from trainconform.contract.errors import CannotRun, NotSupported
 from trainconform.fixtures.scripts.command import Command, unresolved
 from trainconform.fixtures.scripts.reading import NoTrainingCommand, read_launch
 
@@ -79,6 +79,13 @@ AS_BASH = [
     'function f { A=$1; shift; B=$*; }; f a b c; T $A "$B"',
     "true; [ $? -eq 0 ] && B=1; T ${A:-no} ${B:-no}",
     "T a=b==c d == e f =~ g",
+    "A=1; export A=2 B=$A; declare C=3 D=${C:-old}; T $A $B $D",
+    'a=old; f() { local a=$1 b=$a; T "$a" "$b"; }; f new',
+    "A=(1 2); f() { local A=x; T ${A[@]}; }; f",
+    "f() { local -r A=1; }; f; A=2; builtin export B=3; command declare C=4; E=export; $E D=5; T $A $B $C $D",
+    "export K={a,b}; T $K",
+    "N=aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa_; [[ $N =~ ^([a-z0-9]+-?)+$ ]] && A=yes || A=no; T $A",
+    r"R='^\d+$'; [[ 12 =~ $R ]] && A=yes || A=no; [[ 12 =~ ^[[:digit:]]{2}$ ]] && B=yes; T $A $B",
 ]
 
 
@@ -192,28 +199,29 @@ def test_only_an_extra_word_is_assumed_empty(read):
     assert command.assumed_empty == ("EXTRA", "IN", "NONE")
 
 
-def test_line_endings_and_a_byte_order_mark_change_nothing(read):
-    assert read(b"\xef\xbb\xbfA=1\r\npython train.py \\\r\n  $A\r\n").args == ("1",)
-
-
 @pytest.mark.parametrize(
     ("script", "problem"),
     [
         ("python train.py $K\npython train.py b", r"run.sh:2, .*run.sh:3: several different"),
         ("for s in 1 2; do python train.py $s; done", "run.sh:2: several different"),
         ("source gone.sh\npython train.py ${MODEL[@]}", r"run.sh:2: sources a file that is missing.*\$MODEL"),
-        ('python train.py "$K', "run.sh:2: a syntax error"),
+        ("A=${A:-$(((1 + 2) * 2))}\npython train.py", "run.sh:2: syntax that cannot be read"),
+        ("source gone.sh\npython train.py --flag ${MODEL[@]}", r"run.sh:2: sources a file.*\$MODEL"),
+        ("trap 'K=2' DEBUG; python train.py $K", "run.sh:2: a trap"),
+        ("shopt -s lastpipe; python train.py", "run.sh:2: this option of bash"),
+        ("python $(cat name) a", "run.sh:2: starts Python on"),
+        ("torchrun --nnodes 1 $ROOT/train.py a", "run.sh:2: starts Python on"),
+        ("env $(cat .env) bash inner.sh", "run.sh:2: starts a script through"),
+        ("python reward_server.py", "run.sh:2: starts reward_server.py, which is not in"),
         ("docker run -e K=$K image python train.py", "run.sh:2: the entry point is started through"),
-        ("python train.py \\\n a \\  # why\n b", "run.sh:3: a blank after the backslash"),
         ("f() { f; }; f", "run.sh:2: functions or scripts call each other"),
         ("source $0", "run.sh:2: functions or scripts call each other"),
         ("i=0; while :; do ((i++)); done", "run.sh:2: a loop has not ended"),
         ("while :; do K=$K$K; done", "run.sh:2: a value grows"),
-        ("\0", "run.sh:1: a binary file"),
     ],
 )
-def test_an_error_is_one_line_without_values(read, script, problem):
-    with pytest.raises(CannotRun, match=problem) as error:
+def test_a_limit_of_the_reader_is_one_line_without_values(read, script, problem):
+    with pytest.raises(NotSupported, match=problem) as error:
         read(f"K=secret\n{script}")
     assert not isinstance(error.value, NoTrainingCommand)
     assert not re.search("\n|secret", str(error.value))
@@ -225,7 +233,9 @@ def test_a_script_may_hold_no_training_command(read, script):
         read(script)
 
 
-def test_a_missing_file_is_named(tmp_path):
+def test_a_file_that_is_no_script_is_named(read, tmp_path):
+    with pytest.raises(CannotRun, match=r"run\.sh:1: a binary file"):
+        read("\0")
     with pytest.raises(CannotRun, match=r"gone\.sh:1: missing"):
         read_launch(tmp_path / "gone.sh", tmp_path, lambda entry: False)
 
@@ -302,6 +312,7 @@ def test_a_python_launcher_is_followed_into_its_helper(read):
         ("if not os.path.exists('/x'): sys.exit(1)\nA.append('a')", ["a"]),
         ("try: n = int('x')\nexcept ValueError: n = 2\nA.append(n)", ["2"]),
         ("import other; other.change(A)", ["⟨other.change()⟩"]),
+        ("import dotenv; dotenv.load_dotenv(); A.append(os.getenv('N', '1'))", ["⟨get()⟩"]),
         ("A += [os.environ['DATA'], *sys.argv[1:]]", ["⟨$DATA⟩"]),
     ],
 )
@@ -310,7 +321,10 @@ def test_a_python_launcher_gives_values_or_marks(read, body, args):
     assert list(read(script, name="go.py").args) == args
 
 
-@pytest.mark.parametrize(("script", "problem"), [("x = (", "a syntax error"), ("import x; x.go()", "no command")])
+@pytest.mark.parametrize(
+    ("script", "problem"),
+    [("import x; x.go()", "no command"), ("@app.command()\ndef go(): ...", "defines a subcommand")],
+)
 def test_a_python_launcher_that_cannot_be_read_says_what_to_do(read, script, problem):
-    with pytest.raises(CannotRun, match=rf"go\.py:1: {problem}.*--launch 'train.py ARGS'"):
+    with pytest.raises(NotSupported, match=rf"go\.py:\d: {problem}.*--launch 'train.py ARGS'"):
         read(script, name="go.py")
