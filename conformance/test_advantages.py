@@ -7,6 +7,7 @@ from trainconform.conformance.judging.tolerance import FP32_EPS
 from trainconform.contract.cases.samples import AdvantagesCase
 from trainconform.contract.policies import Advantages, Declared
 from trainconform.fixtures.engine.checks import law
+from trainconform.fixtures.engine.evidence import Deviation
 from trainconform.fixtures.engine.trial import Trial, Violation, relevant
 from trainconform.fixtures.probes.advantages import GROUPS, Answers, is_degenerate, is_ragged
 from trainconform.reference import advantages as oracle
@@ -44,7 +45,10 @@ def _formula(groups: list[list[float]], policy: Advantages) -> tuple[list[float]
 def _compare(got: Sequence[float], expected: Sequence[float], slack: Sequence[float], summary: str) -> None:
     if not all(abs(one - other) <= room for one, other, room in zip(got, expected, slack, strict=True)):
         expected_text, got_text = (", ".join(f"{value:.6g}" for value in values) for values in (expected, got))
-        raise Violation(summary, expected=expected_text, got=got_text)
+        errors = [one - other for one, other in zip(got, expected, strict=True)]
+        is_finite = [math.isfinite(error) for error in errors]
+        evidence = Deviation(errors, math.hypot(*slack)) if all(is_finite) else is_finite
+        raise Violation(summary, kind="values", expected=expected_text, got=got_text, evidence=evidence)
 
 
 def _unless(policy: str, value: str, why: str) -> Callable[[Declared], str | None]:
@@ -122,7 +126,8 @@ def test_one_bad_sample_spoils_no_other(trial: Normalising) -> None:
     got = [own for reward, own in zip(rewards, trial.answer.plain, strict=True) if not isinstance(reward, str)]
     if not all(map(math.isfinite, got)):
         expected = "a finite advantage for every sample that has a reward"
-        raise Violation("a sample with a good reward got no finite advantage", expected=expected, got=got)
+        summary, is_finite = "a sample with a good reward got no finite advantage", list(map(math.isfinite, got))
+        raise Violation(summary, kind="not-finite", expected=expected, got=got, evidence=is_finite)
     groups = _known_rewards(trial.case)
     if not is_ragged(trial.case) and min(map(len, groups)) > 1:
         exact, slack = _formula(groups, trial.policy(Advantages))

@@ -15,7 +15,7 @@ from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, Observation
 from trainconform.contract.policies import Conditioning, Declared
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
+from trainconform.fixtures.engine.trial import Remark, Trial, Violation, flag, part, relevant
 from trainconform.fixtures.families import diffusion
 from trainconform.fixtures.observe.conditioning import LAST_ROW_ALONE, Built
 from trainconform.fixtures.probes.conditioning import FORWARDS, IN_THE_LOOP, INPUTS, mixes_shapes
@@ -34,16 +34,20 @@ def _shapes_cannot_mix(declared: Declared) -> str | None:
 
 
 def _judge(seen: Seen, forward: Forward, comparisons: list[Comparison], summary: str) -> Remark:
+    """`comparisons` has one for each row. The worst is told first."""
     relevant(comparisons)
-    comparison = worst(comparisons)
-    if not comparison.holds:
+    wrong = [(row, comparison) for row, comparison in enumerate(comparisons) if not comparison.holds]
+    for row, comparison in sorted(wrong, key=lambda judged: -judged[1].share):
         family = diffusion(seen.recipe.family)
         picture = masks(family.texts_in(forward.inputs), [sample.positive for sample in samples_in(seen, forward)])
         right_mask_matters = picture.got == picture.expected and not all(map(all, picture.got))
         violation = comparison.violation(summary, family.library_fault() if right_mask_matters else "", [picture])
-        violation.about = forward.path
-        raise violation
-    return comparison.remark()
+        violation.about, violation.place = (
+            forward.path,
+            ([other is forward for other in seen.forwards].index(True), row),
+        )
+        flag(violation)
+    return worst(comparisons).remark()
 
 
 def _each_row_equals_itself_alone(seen: Seen, summary: str) -> Remark:
@@ -67,7 +71,7 @@ def test_collated_rows_keep_their_values_and_masks(trial: Trial[ConditioningCase
     check_rows(collated, own)
     longest, width = max(text.length for text in own), collated.embeds.shape[1]
     if width not in (longest, max(len(text.embeds) for text in own)):
-        raise Violation("the batch is not padded to its longest text", expected=longest, got=width)
+        raise Violation("the batch is not padded to its longest text", kind="width", expected=longest, got=width)
 
 
 @law("conditioning.expand", INPUTS, unless=_no_expand)
@@ -82,14 +86,12 @@ def test_expanding_builds_what_collating_copies_builds(trial: Trial[Conditioning
     family, own, by_path = trial.answer
     expanded, collated = (diffusion(family).texts_in(by_path[path]) for path in ("expand", "collate"))
     width, collated_width = expanded.embeds.shape[1], collated.embeds.shape[1]
-    try:
+    with part(amend=lambda violation: setattr(violation, "about", "expand")):
         check_rows(expanded, own)
         # A path that trims the padding and one that masks it build the same tokens.
         if width not in (own[0].length, collated_width):
-            raise Violation("expanding pads to another width than collating", expected=collated_width, got=width)
-    except Violation as violation:
-        violation.about = "expand"
-        raise
+            summary = "expanding pads to another width than collating"
+            raise Violation(summary, kind="width", expected=collated_width, got=width)
 
 
 def _same_inputs(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
@@ -113,7 +115,8 @@ def test_both_paths_give_the_same_forward(trial: Forwarding) -> Remark:
     collated, expanded = seen.forwards[:2]
     comparisons = [compare_alone(seen, expanded, row, against=other) for row, other in enumerate(collated.output)]
     if _same_inputs(collated.inputs, expanded.inputs) and worst(comparisons).error > 0:
-        raise Violation("identical inputs gave different forwards", expected=0, got=worst(comparisons).error)
+        summary = "identical inputs gave different forwards"
+        flag(Violation(summary, kind="not-repeatable", expected=0, got=f"{worst(comparisons).error:.2g}"))
     return _judge(seen, expanded, comparisons, "the forward differs between the two paths")
 
 

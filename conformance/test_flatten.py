@@ -10,7 +10,7 @@ from trainconform.contract.data import Pair, Payload, Rollout
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Flatten, Sigmas
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Trial, Violation, relevant
+from trainconform.fixtures.engine.trial import Irrelevant, Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.flatten import PAIRS, identify, origin, rollouts
 from trainconform.reference import flatten as oracle
 from trainconform.reference import sigmas
@@ -42,7 +42,8 @@ def _with_sources(trial: Flattening) -> Iterator[tuple[Pair, Rollout, int, str]]
     relevant(trial.answer.pairs)
     for pair, (sample, step) in zip(trial.answer.pairs, trial.once(_identities), strict=True):
         if not (0 <= sample < len(trial.case.selections) and 0 <= step < trial.case.timesteps):
-            raise Violation("a pair holds values that belong to no step of any sample")
+            flag(Violation("a pair holds values that belong to no step of any sample", kind="strange-values"))
+            continue
         yield pair, trial.once(_inputs)[sample], step, f"the pair of sample {sample}, step {step}"
 
 
@@ -57,7 +58,8 @@ def test_every_selected_step_gives_one_pair(trial: Flattening) -> None:
     got = _on_a_shared_schedule(trial)
     expected = oracle.pairs(trial.case.selections, trial.case.timesteps)
     if sorted(got) != sorted(expected):
-        raise Violation("the pairs are not the selected steps", expected=f"(sample, step) {expected}", got=got)
+        summary = "the pairs are not the selected steps"
+        raise Violation(summary, kind="steps", expected=f"(sample, step) {expected}", got=got)
 
 
 @law("flatten.order", PAIRS)
@@ -71,7 +73,9 @@ def test_pairs_are_sample_major(trial: Flattening) -> None:
     samples = [sample for sample, _ in _on_a_shared_schedule(trial)]
     relevant(len(set(samples)) > 1)
     if samples != sorted(samples):
-        raise Violation("the pairs are not sample-major", expected=f"samples {sorted(samples)}", got=samples)
+        raise Violation(
+            "the pairs are not sample-major", kind="order", expected=f"samples {sorted(samples)}", got=samples
+        )
 
 
 @law("flatten.alignment", PAIRS)
@@ -84,17 +88,18 @@ def test_a_pair_holds_its_own_step(trial: Flattening) -> None:
     """
     _on_a_shared_schedule(trial)
     for pair, rollout, step, name in _with_sources(trial):
-        fields: list[tuple[str, torch.Tensor | float | None, torch.Tensor | None]] = [
-            ("latent", pair.latent, rollout.latents[step]),
-            ("next latent", pair.next_latent, rollout.latents[step + 1]),
-            ("old log-prob", pair.log_prob, rollout.log_probs[step]),
-            ("timestep", pair.timestep, rollout.timesteps[step]),
-            ("positive conditioning", pair.positive, rollout.positive.embeds),
-            ("negative conditioning", pair.negative, rollout.negative.embeds if rollout.negative else None),
+        fields: list[tuple[str, str, torch.Tensor | float | None, torch.Tensor | None]] = [
+            ("latent", "latent", pair.latent, rollout.latents[step]),
+            ("next-latent", "next latent", pair.next_latent, rollout.latents[step + 1]),
+            ("log-prob", "old log-prob", pair.log_prob, rollout.log_probs[step]),
+            ("timestep", "timestep", pair.timestep, rollout.timesteps[step]),
+            ("positive", "positive conditioning", pair.positive, rollout.positive.embeds),
+            ("negative", "negative conditioning", pair.negative, rollout.negative.embeds if rollout.negative else None),
         ]
-        for field, got, expected in fields:
+        for kind, field, got, expected in fields:
             if not identical(got, expected):
-                raise Violation(f"{name} has a wrong {field}", expected=_told(field, expected), got=_told(field, got))
+                summary, right, seen = f"{name} has a wrong {field}", _told(field, expected), _told(field, got)
+                flag(Violation(summary, kind=kind, expected=right, got=seen, evidence=(step, got)))
 
 
 def _told(field: str, value: torch.Tensor | float | None) -> str:
@@ -121,7 +126,8 @@ def test_a_pair_carries_the_advantage_of_its_sample(trial: Flattening) -> None:
         got, expected = (float(pair.advantage), float(pair.reward)), (rollout.advantage, rollout.reward)
         if got != expected:
             told = "advantage {:g}, raw reward {:g}".format
-            raise Violation(f"{name} has a wrong advantage or reward", expected=told(*expected), got=told(*got))
+            summary = f"{name} has a wrong advantage or reward"
+            flag(Violation(summary, kind="advantage", expected=told(*expected), got=told(*got), evidence=got))
 
 
 @law("flatten.scheduler", PAIRS)
@@ -137,7 +143,7 @@ def test_the_payload_carries_the_shared_schedule(trial: Flattening) -> None:
     for table in ("timesteps", "sigmas") if trial.policy(Sigmas).source == "stored" else ("timesteps",):
         got, expected = getattr(trial.answer, table), getattr(first, table)
         if not identical(got, expected):
-            raise Violation(f"the payload's {table} are not the samples'", expected=expected, got=got)
+            flag(Violation(f"the payload's {table} are not the samples'", kind=table, expected=expected, got=got))
 
 
 def _sigmas(trial: Flattening, timesteps: torch.Tensor, stored: torch.Tensor | None) -> list[float]:
@@ -155,7 +161,10 @@ def test_mixed_schedules_are_right_or_refused(trial: Flattening) -> None:
     relevant(trial.once(_is_valid) and trial.case.differs != "nothing")
     if trial.declined():
         return
-    payload = trial.answer
+    payload, pairs = trial.answer, trial.once(_identities)
+    if sorted(pairs) != sorted(selected := oracle.pairs(trial.case.selections, trial.case.timesteps)):
+        summary = "mixed schedules were accepted, and the pairs are not the selected steps"
+        flag(Violation(summary, kind="steps", expected=f"a refusal, or (sample, step) {selected}", got=pairs))
     for pair, rollout, step, name in _with_sources(trial):
         got = None if pair.sigmas is None else [float(sigma) for sigma in pair.sigmas]
         if got is None and payload.timesteps is not None and pair.timestep in payload.timesteps.tolist():
@@ -164,11 +173,10 @@ def test_mixed_schedules_are_right_or_refused(trial: Flattening) -> None:
         own = _sigmas(trial, rollout.timesteps, rollout.sigmas)[step : step + 2]
         if got is None or not torch.allclose(torch.tensor(got), torch.tensor(own), rtol=1e-6):
             told = "σ {:.4g}, σ′ {:.4g}".format
-            raise Violation(
-                f"mixed schedules were accepted, and {name} has lost its own σ and σ′",
-                expected=f"a refusal, or {told(*own)}",
-                got=told(*got) if got else "a timestep that is not in the payload's table",
-            )
+            summary = f"mixed schedules were accepted, and {name} has lost its own σ and σ′"
+            expected = f"a refusal, or {told(*own)}"
+            seen = told(*got) if got else "a timestep that is not in the payload's table"
+            flag(Violation(summary, kind="lost-sigmas", expected=expected, got=seen, evidence=(own, got)))
 
 
 @law("flatten.guards", PAIRS)
@@ -181,8 +189,9 @@ def test_a_batch_without_pairs_is_refused(trial: Flattening) -> None:
     """
     batch = trial.case.selections, trial.case.timesteps
     objection = oracle.forbidden(*batch, trial.policy(Flatten))
-    relevant(objection and not oracle.malformed(*batch))
-    trial.must_refuse(str(objection))
+    if not objection or oracle.malformed(*batch):
+        raise Irrelevant
+    trial.must_refuse(objection)
 
 
 @law("flatten.clear-errors", PAIRS, should=True)
@@ -193,6 +202,6 @@ def test_malformed_batches_are_refused_clearly(trial: Flattening) -> None:
 
     Usually `samples[0]` or `latents[steps]` is read before anything is checked.
     """
-    objection = oracle.malformed(trial.case.selections, trial.case.timesteps)
-    relevant(objection)
-    trial.must_refuse(str(objection))
+    if not (objection := oracle.malformed(trial.case.selections, trial.case.timesteps)):
+        raise Irrelevant
+    trial.must_refuse(objection)

@@ -1,6 +1,7 @@
 """The trainer's own training loop."""
 
-from trainconform.conformance.judging.expected import closest, require_step_count
+from trainconform.conformance.judging import drops
+from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.pairs import expected_steps, require_same
 from trainconform.contract.cases.loops import TrainCase
 from trainconform.contract.policies import Gradient
@@ -12,9 +13,7 @@ Training = Trial[TrainCase, Runs]
 
 
 def _each_step_is_the_oracles(trial: Training, otherwise: str = "the gradient is not the oracle's") -> Remark:
-    seen = trial.answer.asked
-    require_step_count(seen)
-    return closest(expected.require(otherwise) for expected in expected_steps(seen, trial.declared))
+    return closest(expected.require(otherwise) for expected in expected_steps(trial.answer.asked, trial.declared))
 
 
 @law("gradient.oracle", LOOP, presupposes=["flatten.alignment", "conditioning.padding", "sde.log-prob"])
@@ -64,12 +63,20 @@ def test_pairs_that_fill_no_step_are_not_lost_in_silence(trial: Training) -> Non
 
     Usually the step size is floored, and the remainder is never looked at.
     """
-    relevant(trial.case.pairs % trial.case.steps)
-    if trial.declined() or trial.warnings:
+    relevant(remainder := trial.case.pairs % trial.case.steps)
+    if trial.declined():
         return
     trained = {pair for step in trial.answer.asked.steps for pair in step.members}
-    if lost := sorted(set(range(trial.case.pairs)) - trained):
-        raise Violation("pairs were dropped in silence", expected="a refusal or a warning", got=f"pairs {lost} unused")
+    lost = sorted(set(range(trial.case.pairs)) - trained)
+    heard = drops.announcements(trial.warnings, usual=trial.answer.usual_warnings)
+    if lost and not drops.is_announced(len(lost), heard, remainder=remainder):
+        raise Violation(
+            "pairs were dropped in silence",
+            kind="silent-drop",
+            expected="a refusal, or a warning that says what is dropped",
+            got=f"pairs {lost} unused, and {drops.told(trial.warnings)}",
+            evidence=lost,
+        )
 
 
 @law("gradient.clipping", LOOP, narrows="gradient.oracle")

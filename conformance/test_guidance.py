@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from trainconform.conformance.judging import tolerance
-from trainconform.conformance.judging.expected import closest, require_step_count
+from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.pairs import expected_steps, require_same
 from trainconform.conformance.judging.rows import check_rows, samples_in
 from trainconform.contract.cases.diffusion import CombineCase
@@ -11,7 +11,7 @@ from trainconform.contract.cases.loops import TrainCase
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Declared, Guidance
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
+from trainconform.fixtures.engine.trial import Remark, Trial, Violation, flag, part, relevant
 from trainconform.fixtures.families import diffusion
 from trainconform.fixtures.probes.guidance import COMBINED, IN_THE_LOOP, Runs, sides
 from trainconform.reference import guidance as oracle
@@ -58,20 +58,23 @@ def test_a_joint_batch_holds_one_side_then_the_other(trial: Looping) -> None:
     relevant(_is_joint(trial))
     seen, order = trial.answer.asked, trial.policy(Guidance).joint_order
     relevant(seen.forwards)
-    for forward in seen.forwards:
+
+    def name_the_order(violation: Violation) -> None:
+        violation.summary = f"the joint batch is not {order}: {violation.summary}"
+
+    for number, forward in enumerate(seen.forwards):
         pairs = list(forward.rows)
         half = [pair for pair in pairs[: len(pairs) // 2] if pair is not None]
         if pairs != half * 2 or len(set(half)) < len(half):
             expected = "each pair once, and then each again in the same order"
-            raise Violation("the model was not given both sides as one batch", expected=expected, got=f"pairs {pairs}")
+            summary = "the model was not given both sides as one batch"
+            flag(Violation(summary, kind="not-joint", expected=expected, got=f"pairs {pairs}", evidence=pairs))
+            continue
         own = samples_in(seen, forward)[: len(half)]
         by_side = {"pos": [r.positive for r in own], "neg": [r.negative for r in own if r.negative]}
         given = diffusion(seen.recipe.family).texts_in(forward.inputs)
-        try:
+        with part(number, amend=name_the_order):
             check_rows(given, [text for side in order.split("-") for text in by_side[side]])
-        except Violation as violation:
-            violation.summary = f"the joint batch is not {order}: {violation.summary}"
-            raise
 
 
 @law(
@@ -102,7 +105,6 @@ def test_scale_one_needs_no_negative(trial: Looping) -> Remark:
     Usually guidance is switched on above scale 0, and not above 1.
     """
     relevant(not trial.case.negative and trial.case.scale == 1)
-    require_step_count(trial.answer.asked)
     summary = "without a negative prompt the gradient is not the unguided one"
     return closest(expected.require(summary) for expected in expected_steps(trial.answer.asked, trial.declared))
 
@@ -117,4 +119,5 @@ def test_a_vanishing_combination_gives_no_nan(trial: Trial[CombineCase, torch.Te
     """
     relevant(trial.case.cancels)
     if not trial.answer.isfinite().all():
-        raise Violation("the guided velocity is not finite", expected="finite values", got="NaN or infinity")
+        summary = "the guided velocity is not finite"
+        raise Violation(summary, kind="not-finite", expected="finite values", got="NaN or infinity")

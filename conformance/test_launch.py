@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import chain
 
 from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.launch import endings, groups, options, own_sampler, pairs, recipes, resume
-from trainconform.conformance.judging.launch.gradient import ExpectedInLaunch, switched_on
+from trainconform.conformance.judging.launch.gradient import ExpectedInLaunch, require_no_gradient, switched_on
 from trainconform.conformance.judging.launch.on_policy import FirstForwards, require_whole_texts, text_lengths
 from trainconform.conformance.judging.launch.rounds import rounds, stopped_early, within
 from trainconform.conformance.judging.launch.scores import with_advantages
 from trainconform.conformance.judging.launch.weights import furthest_weight
+from trainconform.conformance.judging.tolerance import DRIFTS
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.cases.launch import LaunchCase
-from trainconform.contract.launches import LaunchSeen
+from trainconform.contract.launches import LaunchSeen, Round, RunSeen
 from trainconform.contract.observation import MAIN_NETWORK
 from trainconform.contract.policies import Declared, Launch
 from trainconform.contract.recipe_launcher import RecipeSeen
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import NotReached, Remark, Trial, Violation
+from trainconform.fixtures.engine.trial import NotReached, Remark, Trial, Violation, flag, part
 from trainconform.fixtures.probes.launch import LAUNCHES
 from trainconform.reference.model import merged
 from trainconform.reports.figures import Collectives, Timeline
@@ -64,7 +66,13 @@ def test_no_rank_waits_for_another(trial: WhollyOrInPart) -> None:
             expected = "every rank in the same collective"
             with within(seen, run, None, "ranks"):
                 raise Violation(
-                    f"deadlock at {summary}", expected=expected, got="a job that hangs", line=line, figures=figures
+                    f"deadlock at {summary}",
+                    kind="deadlock",
+                    expected=expected,
+                    got="a job that hangs",
+                    evidence=[len(rollout.updates) for rollout in run.rounds],
+                    line=line,
+                    figures=figures,
                 )
     if stopped_early(seen.exact) or stopped_early(seen.native):
         raise NotReached
@@ -82,11 +90,11 @@ def test_each_prompt_gets_its_group_with_distinct_noise(trial: Launched) -> None
     for run, own in rounds(seen):
         with within(seen, run, own, "groups"):
             groups.require_whole_groups(seen, run, own)
+        with within(seen, run, own, "groups"):
+            (own_sampler if own.drawn else groups).require_distinct_noise(run, own)
+        with within(seen, run, own, "groups"):
             if own.drawn:
-                own_sampler.require_distinct_noise(run, own)
                 own_sampler.require_own_prompts(own)
-            else:
-                groups.require_distinct_noise(run, own)
         with within(seen, run, own, "prompts"):
             groups.require_turns(seen, run, own)
 
@@ -105,20 +113,23 @@ def test_the_options_reach_the_code(trial: Launched) -> Remark:
         if not reached.holds:
             summary = f"{seen.option(reached.setting)} does not reach {reached.place}"
             summary = _OF_NO_OPTION.get(reached.setting, summary)
-            raise Violation(summary, expected=reached.expected, got=reached.got, line=reached.line)
+            setting, _, expected, got, line, evidence = reached
+            evidence = got if evidence is None else evidence
+            flag(Violation(summary, kind=setting, expected=expected, got=got, evidence=evidence, line=line))
 
     for run, own in rounds(seen):
         with within(seen, run, own, "groups"):
             for reached in own_sampler.reached(run, own) if own.drawn else options.sampler(run, own):
                 require(reached)
         with within(seen, run, own, "steps"):
-            for step, update in zip(own.seen.steps, own.updates, strict=True):
+            for number, (step, update) in enumerate(zip(own.seen.steps, own.updates, strict=True)):
                 for reached in chain(
                     options.lora(run, step, update), options.optimizer(run, update), options.forwards(run, step)
                 ):
-                    require(reached)
-    for own, reached in options.weights_off_course(seen.exact):
-        with within(seen, seen.exact, own, "steps"):
+                    with part(number):
+                        require(reached)
+    for own, number, reached in options.weights_off_course(seen.exact):
+        with within(seen, seen.exact, own, "steps"), part(number):
             require(reached)
     unjudged = (
         {} if seen.exact.recipe.learning_rate_is_constant else {seen.option("learning_rate"): "it follows a schedule"}
@@ -145,7 +156,9 @@ def test_each_pair_is_trained_as_often_as_the_options_say(trial: WhollyOrInPart)
             pairs.require_step_count(seen, own)
         with within(seen, run, own, "ranks"):
             pairs.require_none_too_often(seen, own)
-            pairs.require_all_in_equal_steps(run, own)
+            pairs.require_each_samples_share(run, own)
+        with within(seen, run, own, "ranks"):
+            pairs.require_all_in_equal_steps(seen, run, own)
 
 
 @law("launch.on-policy", LAUNCHES, presupposes=["launch.options", "launch.weight-sync"])
@@ -161,20 +174,10 @@ def test_the_first_forward_gives_the_samplers_log_prob_back(trial: Launched) -> 
         if not (own.seen.steps and own.seen.steps[0].members):
             continue
         first = FirstForwards(run, own)
-        if not first.comparison.holds:
-            pair, row, ratio = first.furthest()
-            cause = (
-                "; ".join(first.differences(pair)) or "its inputs are the sampler's, so the weights or settings differ"
-            )
-            violation = first.comparison.violation(
-                "the first ratios are not 1",
-                f"pair {pair} on rank {row.forward.rank} has the ratio {ratio:.6g}: {cause}",
-            )
-            violation.line = row.forward.line
-            with within(seen, run, own, "ranks"):
-                raise violation
         remarks.append(first.comparison.remark())
         with within(seen, run, own, "ranks"):
+            if not first.comparison.holds:
+                flag(first.violation(DRIFTS[run.recipe.precision]))
             require_whole_texts(text_lengths(run, own))
             if own.drawn and not own_sampler.require_stored_log_probs(run, own):
                 unseen.add(run.recipe.precision)
@@ -183,6 +186,12 @@ def test_the_first_forward_gives_the_samplers_log_prob_back(trial: Launched) -> 
         raise NotReached
     why = "no ratio was seen of a forward that repeats the sampler's"
     return closest(remarks)._replace(unjudged={f"the stored log-probs in {own}": why for own in sorted(unseen)})
+
+
+def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) -> None:
+    violation.blame = FirstForwards(run, rollout, number).first_difference() or violation.blame
+    violation.line = rollout.updates[number].line
+    violation.figures = [*violation.figures, pairs.picture(rollout, number)]
 
 
 @law(
@@ -207,16 +216,16 @@ def test_each_steps_gradient_is_the_oracles(trial: WhollyOrInPart) -> Remark:
     for run, own in rounds(seen):
         observation, before = with_advantages(run, own), before if own.number else None
         for number, (step, update) in enumerate(zip(observation.steps, own.updates, strict=True)):
-            if update.skipped or not step.members:
+            # A loss scaler backs off until fp16 no longer overflows, which takes more steps than are run here.
+            if update.skipped and run.recipe.precision == "fp16":
+                continue
+            if not step.members:
+                with within(seen, run, own, "steps"), part(number):
+                    require_no_gradient(step, update, number)
                 continue
             expected = ExpectedInLaunch(observation, number, run.declared, seen.flags, before)
-            with within(seen, run, own, "steps"):
-                try:
-                    remarks.append(expected.require("the gradient is not the oracle's"))
-                except Violation as violation:
-                    violation.blame = FirstForwards(run, own, number).first_difference() or violation.blame
-                    violation.line, violation.figures = update.line, [*violation.figures, pairs.picture(own, number)]
-                    raise
+            with within(seen, run, own, "steps"), part(amend=partial(_explain, run, own, number)):
+                remarks.append(expected.require("the gradient is not the oracle's"))
             before = step.gradients[0]
             networks |= {forward.network for forward in step.forwards}
             if run is seen.exact:
@@ -258,16 +267,20 @@ def test_the_engine_holds_the_trainers_weights(trial: Launched) -> None:
         )
         for served in {id(served.weights): served for served in own.served}.values():
             if wrong := furthest_weight(served.weights.tensors, trainers, run.recipe.precision):
-                name, error = wrong
-                is_untouched = served.weights.tensors[name].equal(run.checkpoint.tensors[name])
+                is_untouched = served.weights.tensors[wrong.name].equal(run.checkpoint.tensors[wrong.name])
                 blame = "it is still the checkpoint's" if is_untouched else ""
                 if served.ignored:
-                    names = plural(len(served.ignored), "name")
-                    blame = f"the engine was sent {names} that it does not have, such as {served.ignored[0]}"
-                summary, got = f"the engine {served.engine} samples on other weights", f"{name} is off by {error:.2g}"
+                    weights = plural(len(served.ignored), "weight")
+                    blame = f"the engine dropped {weights} that it was sent, such as {served.ignored[0]}"
                 with within(seen, run, own, "weight sync"):
                     raise Violation(
-                        summary, expected="the trainer's weights, LoRA merged", got=got, blame=blame, line=served.line
+                        f"the engine {served.engine} samples on other weights",
+                        kind="other-weights",
+                        expected="the trainer's weights, LoRA merged",
+                        got=str(wrong),
+                        evidence=wrong.evidence,
+                        blame=blame,
+                        line=served.line,
                     )
 
 
@@ -290,18 +303,16 @@ def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> N
     if run.raised or not run.rounds:
         with within(seen, run, None, "steps"):
             got, line = run.raised or "no rollout", run.raised.line if run.raised else None
-            raise Violation(
-                "the launch does not go on from its checkpoint", expected="the last rollout", got=got, line=line
-            )
+            summary = "the launch does not go on from its checkpoint"
+            flag(Violation(summary, kind="does-not-resume", expected="the last rollout", got=got, line=line))
+        return
     own = run.rounds[0]
     with within(seen, run, own, "prompts"):
         resume.require_same_draws(own, unstopped)
     with within(seen, run, own, "steps"):
         if len(run.rounds) > 1 or len(own.updates) != len(unstopped.updates):
             got = "more rollouts" if len(run.rounds) > 1 else plural(len(own.updates), "step")
-            raise Violation(
-                "it has lost count of its rollouts or steps",
-                expected=f"one rollout of {len(unstopped.updates)} steps",
-                got=got,
-            )
+            summary, counts = "it has lost count of its rollouts or steps", (len(run.rounds), len(own.updates))
+            expected = f"one rollout of {len(unstopped.updates)} steps"
+            flag(Violation(summary, kind="lost-count", expected=expected, got=got, evidence=counts))
         resume.require_same_steps(own, unstopped)

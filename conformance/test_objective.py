@@ -7,7 +7,7 @@ from trainconform.contract.cases.objective import ObjectiveCase
 from trainconform.contract.observation import Update
 from trainconform.contract.policies import Objective
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
+from trainconform.fixtures.engine.trial import Remark, Trial, Violation, part, relevant
 from trainconform.fixtures.probes import objective as probes
 
 Training = Trial[ObjectiveCase, Update]
@@ -186,11 +186,14 @@ def test_extreme_ratios_and_masked_ranks_stay_finite(trial: Training) -> None:
     """
     for seen in trial.answer.trained:
         steps, owed = [step.gradients[0] for step in seen.steps], seen.recipe.steps * seen.recipe.passes
-        finite = sum(bool(gradient.isfinite().all()) for gradient in steps)
-        if finite < max(owed, len(steps)):
-            raise Violation(
-                "a gradient is not finite, or its step was skipped",
-                expected=f"{owed} finite",
-                got=f"{finite} finite, of {len(steps)}",
-                only_warns=trial.case.ratios == "overflowing",
-            )
+        finite = [bool(gradient.isfinite().all()) for gradient in steps]
+        if sum(finite) < max(owed, len(steps)):
+            with part(seen is trial.answer.actor):
+                raise Violation(
+                    "a gradient is not finite, or its step was skipped",
+                    kind="not-finite",
+                    expected=f"{owed} finite",
+                    got=f"{sum(finite)} finite, of {len(steps)}",
+                    evidence=finite,
+                    only_warns=trial.case.ratios == "overflowing",
+                )

@@ -4,14 +4,16 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
+from trainconform.conformance.judging import drops
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.cases.samples import PackingCase
 from trainconform.contract.policies import Declared, Packing
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Irrelevant, Remark, Trial, Violation, relevant
+from trainconform.fixtures.engine.trial import Irrelevant, Remark, Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.packing import PLANS
 from trainconform.fixtures.probes.plans import Plan, Step, picture
 from trainconform.reference import packing as oracle
+from trainconform.reference.objection import Objection
 
 Packed = Trial[PackingCase, Plan]
 
@@ -27,9 +29,10 @@ def _owed(trial: Packed) -> oracle.Owed:
     return oracle.owed(trial.case, trial.policy(Packing)) if trial.raised else trial.answer.owed
 
 
-def _violation(trial: Packed, step: Step, summary: str, expected: object, got: object) -> Violation:
+def _flag(trial: Packed, step: Step, kind: str, summary: str, expected: object, got: object) -> None:
     figure = picture(trial.case, _owed(trial), f"Step {step.number}, as packed", step.ranks, step.owed)
-    return Violation(summary, expected=expected, got=got, figures=[figure])
+    evidence = step.number, step.ranks, step.size
+    flag(Violation(summary, kind=kind, expected=expected, got=got, evidence=evidence, figures=[figure]))
 
 
 def _unless(applies: Callable[[Packing], bool], otherwise: str) -> Callable[[Declared], str | None]:
@@ -47,7 +50,7 @@ def test_every_rank_runs_as_many_micro_batches(trial: Packed) -> None:
     for step in _steps(trial):
         if len(step.counts) != trial.case.ranks or min(step.counts) != max(step.counts):
             expected = f"the same count on each of {trial.case.ranks} ranks"
-            raise _violation(trial, step, "ranks run different numbers of micro-batches", expected, step.counts)
+            _flag(trial, step, "counts", "ranks run different numbers of micro-batches", expected, step.counts)
 
 
 @law("packing.aligned", *PLANS, unless=_unless(lambda p: p.virtual_pipeline, "the trainer has no virtual pipeline"))
@@ -62,7 +65,7 @@ def test_the_count_fits_the_virtual_pipeline(trial: Packed) -> None:
     for step in _steps(trial):
         if any(count % trial.case.group_size for count in step.counts):
             expected = f"multiples of {trial.case.group_size}"
-            raise _violation(trial, step, "a micro-batch count does not fit the pipeline", expected, step.counts)
+            _flag(trial, step, "unaligned", "a micro-batch count does not fit the pipeline", expected, step.counts)
 
 
 @law("packing.non-empty", *PLANS)
@@ -75,7 +78,7 @@ def test_no_micro_batch_is_empty(trial: Packed) -> None:
     """
     for step in _steps(trial):
         if not all(step.batches):
-            raise _violation(trial, step, "a micro-batch is empty", "at least one sample in each", step.ranks)
+            _flag(trial, step, "empty", "a micro-batch is empty", "at least one sample in each", step.ranks)
 
 
 @law("packing.conserves", *PLANS)
@@ -89,10 +92,10 @@ def test_every_kept_sample_is_placed_once(trial: Packed) -> None:
     for step in _steps(trial):
         if step.placed and not step.owed.rollouts:
             expected = f"{plural(step.number, 'step')}, unless the policy is leftover = short-step"
-            raise _violation(trial, step, "there is a step beyond the whole ones", expected, step.ranks)
+            _flag(trial, step, "extra-step", "there is a step beyond the whole ones", expected, step.ranks)
         if step.placements > len(step.placed) or step.strangers:
             expected = f"at most once each: samples {[s for rollout in step.owed.rollouts for s in rollout]}"
-            raise _violation(trial, step, "a sample is repeated or not of this step", expected, step.ranks)
+            _flag(trial, step, "shares", "a sample is repeated or not of this step", expected, step.ranks)
 
 
 @law("packing.whole-rollouts", *PLANS)
@@ -107,7 +110,7 @@ def test_rollouts_are_kept_whole_and_in_order(trial: Packed) -> None:
         if not step.is_prefix:
             expected = f"the first few of the rollouts {step.owed.rollouts}"
             got = f"samples {sorted(step.placed)}"
-            raise _violation(trial, step, "what was kept is no prefix of whole rollouts", expected, got)
+            _flag(trial, step, "no-prefix", "what was kept is no prefix of whole rollouts", expected, got)
 
 
 @law("packing.cap", *PLANS, unless=_unless(lambda p: p.cap != "unenforced", "the cap is declared unenforced"))
@@ -123,12 +126,13 @@ def test_no_micro_batch_is_over_the_cap(trial: Packed) -> None:
     for step in steps:
         if size is not None:
             if max(sizes := list(map(len, step.batches)), default=0) > size:
-                raise _violation(trial, step, "a micro-batch is too large", f"at most {size} samples", sizes)
+                _flag(trial, step, "too-large", "a micro-batch is too large", f"at most {size} samples", sizes)
         elif not step.strangers:
             for batch in step.batches:
                 if sum(map(length, batch)) > cap and (len(batch) > 1 or trial.policy(Packing).cap == "hard"):
                     sums = f"sums {[sum(map(length, batch)) for batch in step.batches]}"
-                    raise _violation(trial, step, "a micro-batch is over the cap", f"at most {cap} tokens", sums)
+                    _flag(trial, step, "over-cap", "a micro-batch is over the cap", f"at most {cap} tokens", sums)
+                    break
 
 
 @law("packing.reachable", *PLANS)
@@ -143,14 +147,16 @@ def test_a_schedule_comes_back_where_one_exists(trial: Packed) -> None:
     if trial.raised and not owed.may_refuse:
         verb = "refused" if trial.raised.refusal else "crashed"
         kept = ", ".join(f"the first {plural(s.keep, 'rollout')} of step {at}" for at, s in enumerate(owed.steps[:4]))
-        violation = trial.unanswered(f"a schedule exists, but the trainer {verb}", f"a schedule that keeps {kept}")
+        expected = f"a schedule that keeps {kept}"
+        violation = trial.unanswered(f"a schedule exists, but the trainer {verb}", expected, kind="no-answer")
         example = oracle.example(trial.case, owed, owed.steps[0], trial.policy(Packing))
         violation.figures = [picture(trial.case, owed, "A schedule that exists for step 0", example, owed.steps[0])]
         raise violation
     if trial.raised or owed.must_refuse:
-        trial.must_refuse(owed.must_refuse or "an input that it may refuse")
+        trial.must_refuse(owed.must_refuse or Objection("optional", "an input that it may refuse"))
     elif (got := sum(bool(step.placed) for step in trial.answer.steps)) < owed.least_steps:
-        raise Violation("a whole step came back without samples", expected=plural(owed.least_steps, "step"), got=got)
+        summary = "a whole step came back without samples"
+        raise Violation(summary, kind="empty-step", expected=plural(owed.least_steps, "step"), got=got)
 
 
 @law("packing.minimal-drop", *PLANS)
@@ -168,7 +174,7 @@ def test_no_more_is_dropped_than_alignment_needs(trial: Packed) -> Remark | None
             least = step.owed.keep if oracle.may_drop(trial.policy(Packing)) else total
             if step.kept < least:
                 expected = f"at least {least} of {total} rollouts kept"
-                raise _violation(trial, step, "more rollouts were dropped than needed", expected, step.kept)
+                _flag(trial, step, "needless-drop", "more rollouts were dropped than needed", expected, step.kept)
             remark = Remark(total - step.kept, f"lawful, but a step keeps only {step.kept} of {total} rollouts")
     return remark
 
@@ -189,7 +195,7 @@ def test_the_step_size_counts_the_kept_rollouts(trial: Packed) -> None:
         if step.size is None:
             raise ValueError("the adapter gives no PlannedStep.size; give it, or declare reports_step_size=False")
         if step.owed.rollouts and step.is_prefix and step.size != step.kept:
-            raise _violation(trial, step, "the reported step size is not what was kept", step.kept, step.size)
+            _flag(trial, step, "step-size", "the reported step size is not what was kept", step.kept, step.size)
 
 
 @law("packing.announces-drop", *PLANS, unless=_unless(oracle.may_drop, "the packer never drops to align"))
@@ -201,11 +207,15 @@ def test_a_drop_to_align_is_announced(trial: Packed) -> None:
     Usually the drop is logged at debug level, or the warning has no condition.
     """
     short = [step for step in _steps(trial) if step.kept < len(step.owed.rollouts)]
-    if short and not trial.warnings:
-        raise _violation(trial, short[0], "rollouts were dropped in silence", "a warning", "none")
+    dropped, heard = sum(len(step.owed.rollouts) - step.kept for step in short), drops.announcements(trial.warnings)
+    # Whether so many had to go is for `packing.minimal-drop` to say.
+    if short and not drops.is_announced(dropped, heard, remainder=dropped):
+        summary, expected = "rollouts were dropped in silence", "a warning that says what is dropped"
+        _flag(trial, short[0], "silent-drop", summary, expected, drops.told(trial.warnings))
     # Leftover rollouts and oversize samples are other fair reasons to warn.
-    if trial.warnings and not (short or trial.answer.owed.leftover or trial.answer.owed.oversize):
-        raise Violation("a warning came though nothing was dropped", expected="no warning", got=trial.warnings[0])
+    if heard and not (short or trial.answer.owed.leftover or trial.answer.owed.oversize):
+        summary = "a warning came though nothing was dropped"
+        raise Violation(summary, kind="needless-warning", expected="no warning", got=heard[0].text)
 
 
 @law(
@@ -230,4 +240,4 @@ def test_an_unreachable_alignment_is_explained(trial: Packed) -> None:
     told = any({at, at + 1} & numbers and set(accumulate(map(len, step.rollouts))) & numbers for at, step in stuck)
     if not (raised.refusal and raised.value_error and told and owed.align in numbers):
         expected = f"a ValueError that gives step {stuck[0][0]}, its sample count, and the alignment {owed.align}"
-        raise trial.unanswered("the refusal does not tell what to change", expected)
+        raise trial.unanswered("the refusal does not tell what to change", expected, kind="unexplained")

@@ -6,7 +6,7 @@ from trainconform.contract.cases.fields import runs
 from trainconform.contract.cases.samples import PromptsCase
 from trainconform.contract.policies import Declared, Prompts
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Trial, Violation, relevant
+from trainconform.fixtures.engine.trial import Irrelevant, Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.layouts import layout
 from trainconform.fixtures.probes.prompts import BAD_REPEATS, BATCHES, LOADER, SHORT_DATA, Batch, Draws, Loaded
 from trainconform.reference import prompts as oracle
@@ -38,8 +38,10 @@ def _picture(trial: Drawing, draws: Draws) -> list[Layout]:
     return [layout("Prompts by rank", [[own] for own in ranks], fault=fault)]  # type: ignore[arg-type]
 
 
-def _violation(trial: Drawing, summary: str, expected: object, got: object) -> Violation:
-    return Violation(summary, expected=expected, got=got, figures=_picture(trial, trial.answer))
+def _violation(trial: Drawing, kind: str, summary: str, expected: object, got: object, evidence: object) -> Violation:
+    """The `evidence` leaves out which prompts were drawn, since that changes with the way of shuffling them."""
+    figures = _picture(trial, trial.answer)
+    return Violation(summary, kind=kind, expected=expected, got=got, evidence=evidence, figures=figures)
 
 
 def _scattered(declared: Declared) -> str | None:
@@ -59,7 +61,8 @@ def test_every_rank_gets_a_full_batch(trial: Drawing) -> None:
     in_range = all(0 <= prompt < case.prompts for own in ranks for prompt in own)
     if not in_range or any(own.sizes != sizes for own in trial.answer.ranks):
         expected = f"{case.batch_size} indices below {case.prompts} on each rank"
-        raise _violation(trial, "a rank's batch is short, long or out of range", expected, ranks)
+        evidence = in_range, [batch.sizes for batch in trial.answer.ranks]
+        raise _violation(trial, "sizes", "a rank's batch is short, long or out of range", expected, ranks, evidence)
 
 
 @law("prompts.repeats", BATCHES)
@@ -75,7 +78,8 @@ def test_every_prompt_comes_k_times(trial: Drawing) -> None:
     expected, twice = (case.repeats,) * oracle.distinct_prompts(case, policy), counts.count(2 * case.repeats)
     groups = counts.count(case.repeats) + 2 * twice
     if groups != len(expected) or sum(counts) != sum(expected) or twice > oracle.may_come_twice(case, policy):
-        raise _violation(trial, "prompts do not come k times each", f"counts {runs(expected)}", runs(counts))
+        summary = "prompts do not come k times each"
+        raise _violation(trial, "repeats", summary, f"counts {runs(expected)}", runs(counts), sorted(counts))
 
 
 @law("prompts.one-rank", BATCHES, unless=_scattered)
@@ -92,7 +96,8 @@ def test_a_group_stays_on_one_rank(trial: Drawing) -> None:
     apart = [prompt for prompt, count in homes.items() if count > 1]
     is_cut = any(own.count(prompt) % trial.case.repeats for prompt in apart for own in ranks)
     if is_cut or len(apart) > oracle.may_come_twice(trial.case, trial.policy(Prompts)):
-        raise _violation(trial, "a prompt's group is split across ranks", "each prompt on one rank", ranks)
+        summary = "a prompt's group is split across ranks"
+        raise _violation(trial, "split-group", summary, "each prompt on one rank", ranks, sorted(homes.values()))
 
 
 @law("prompts.deterministic", BATCHES)
@@ -105,10 +110,10 @@ def test_seed_and_epoch_decide_the_batch(trial: Drawing) -> None:
     """
     ranks, again = _drawn(trial), _indices(trial.answer.again)
     if ranks != again:
-        raise _violation(trial, "the same seed and epoch gave another batch", ranks, again)
+        flag(_violation(trial, "another-batch", "the same seed and epoch gave another batch", ranks, again, ()))
     tags = {tag for batch in trial.answer.ranks for tag in batch.tags}
     if tags - {trial.case.epoch}:
-        raise _violation(trial, "the epoch tags do not give the epoch", trial.case.epoch, sorted(tags))
+        raise _violation(trial, "tags", "the epoch tags do not give the epoch", trial.case.epoch, sorted(tags), tags)
 
 
 @law("prompts.varies", BATCHES)
@@ -123,7 +128,8 @@ def test_the_batch_changes_with_epoch_and_seed(trial: Drawing) -> None:
     for changed, other in [("epoch", trial.answer.next_epoch), ("seed", trial.answer.next_seed)]:
         relevant(other)
         if {prompt for batch in other or [] for prompt in batch.indices} == prompts:
-            raise _violation(trial, f"another {changed} gave the same prompts", "other prompts", sorted(prompts))
+            summary = f"another {changed} gave the same prompts"
+            flag(_violation(trial, f"ignores-{changed}", summary, "other prompts", sorted(prompts), ()))
 
 
 @law("prompts.guards", SHORT_DATA, BAD_REPEATS)
@@ -134,9 +140,9 @@ def test_impossible_settings_are_refused(trial: Drawing) -> None:
 
     Usually a slice past the end silently gives fewer prompts.
     """
-    objection = oracle.forbidden(trial.case, trial.policy(Prompts))
-    relevant(objection)
-    trial.must_refuse(str(objection), nonsense=trial.case.is_nonsense(), figures=lambda draws: _picture(trial, draws))
+    if not (objection := oracle.forbidden(trial.case, trial.policy(Prompts))):
+        raise Irrelevant
+    trial.must_refuse(objection, nonsense=trial.case.is_nonsense(), figures=lambda draws: _picture(trial, draws))
 
 
 @law("prompts.prefetch", LOADER, should=True)
@@ -150,6 +156,5 @@ def test_a_loader_gives_each_epoch_its_own_batch(trial: Trial[PromptsCase, Loade
     direct, loaded = map(_indices, trial.answer)
     if loaded != direct:
         picture = layout("Prompts by epoch, as loaded", [[sorted(set(own))] for own in loaded], row_label="epoch")
-        raise Violation(
-            "the loader gave an epoch another epoch's batch", expected=direct, got=loaded, figures=[picture]
-        )
+        summary, whose = "the loader gave an epoch another epoch's batch", [[a == b for a in direct] for b in loaded]
+        raise Violation(summary, kind="stale-batch", expected=direct, got=loaded, evidence=whose, figures=[picture])

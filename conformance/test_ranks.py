@@ -8,7 +8,7 @@ from trainconform.conformance.judging.pairs import ExpectedOfPairs
 from trainconform.contract.cases.loops import RanksCase
 from trainconform.contract.policies import Declared, Ranks, Schedule, Split
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
+from trainconform.fixtures.engine.trial import Remark, Trial, Violation, flag, relevant
 from trainconform.fixtures.observe.ranks import OnRanks
 from trainconform.fixtures.probes.ranks import FSDP, LOCKSTEP
 from trainconform.fixtures.ranks.referee import Deadlock, GroupRun, name_ranks
@@ -18,8 +18,8 @@ Running = Trial[RanksCase, OnRanks]
 
 
 def _hangs(deadlock: Deadlock, expected: str) -> Violation:
-    summary = f"deadlock at {deadlock.summary}"
-    return Violation(summary, expected=expected, got="a job that hangs", line=deadlock.line, figures=[deadlock.figure])
+    summary, got, figures = f"deadlock at {deadlock.summary}", "a job that hangs", [deadlock.figure]
+    return Violation(summary, kind="deadlock", expected=expected, got=got, line=deadlock.line, figures=figures)
 
 
 def _ran_through(run: GroupRun[Any]) -> None:
@@ -28,7 +28,8 @@ def _ran_through(run: GroupRun[Any]) -> None:
     if raised := run.first_raised:
         ranks = name_ranks([rank for rank, own in enumerate(run.raised) if own])
         summary = f"{ranks} {'refused' if raised.refusal else 'crashed on'} a valid input"
-        raise Violation(summary, expected="every rank trains", got=raised, line=raised.line)
+        expected = "every rank trains"
+        raise Violation(summary, kind="no-answer", expected=expected, got=raised, evidence=run.raised, line=raised.line)
 
 
 def _no_guard(declared: Declared) -> str | None:
@@ -70,14 +71,15 @@ def test_the_sharded_gradient_is_the_oracles(trial: Running) -> Remark:
     may_drop = case.pairs % case.ranks if remainder == "drop" else 0
     if None in times or not all(steps) or max(times.values(), default=0) > 1 or case.pairs - len(times) > may_drop:
         expected = "each pair on one rank in one step" + (", but for a remainder" if may_drop else "")
-        got = f"by step: {[sorted(step, key=str) for step in steps]}"
-        raise Violation("pairs are repeated or lost across the ranks", expected=expected, got=got)
+        summary, by_step = "pairs are repeated or lost across the ranks", [sorted(step, key=str) for step in steps]
+        flag(Violation(summary, kind="shares", expected=expected, got=f"by step: {by_step}", evidence=by_step))
     require_step_count(seen)
     return closest(
         ExpectedOfPairs(seen, number, sorted(step.members), trial.declared).require(
             "the gathered gradient is not the oracle's"
         )
         for number, step in enumerate(seen.steps)
+        if step.members
     )
 
 
@@ -103,7 +105,9 @@ def test_unequal_counts_make_every_rank_refuse(trial: Running) -> None:
     if others := [rank for rank, raised in enumerate(run.raised) if not (raised and raised.refusal)]:
         summary, got = f"{name_ranks(others)} did not refuse", run.first_raised or "training"
         # If every rank crashes, the job at least stops.
-        raise Violation(summary, expected=expected, got=got, only_warns=all(run.raised))
+        raise Violation(
+            summary, kind="no-refusal", expected=expected, got=got, evidence=run.raised, only_warns=all(run.raised)
+        )
     return None
 
 

@@ -7,11 +7,12 @@ from trainconform.fixtures.engine.trial import Trial, Violation, relevant
 from trainconform.fixtures.probes.layouts import layout
 from trainconform.fixtures.probes.schedule import PLANS, SHARDED_PLANS, Plan
 from trainconform.reference import schedule as oracle
+from trainconform.reference.objection import Objection
 
 Scheduling = Trial[ScheduleCase, Plan]
 
 
-def _objection(trial: Scheduling) -> str | None:
+def _objection(trial: Scheduling) -> Objection | None:
     return oracle.forbidden(trial.case.pairs_per_step, trial.case.micro_batch_size, trial.policy(Schedule))
 
 
@@ -20,10 +21,10 @@ def _plan(trial: Scheduling) -> Plan:
     return trial.answer
 
 
-def _violation(trial: Scheduling, summary: str, expected: object, got: object) -> Violation:
+def _violation(trial: Scheduling, kind: str, summary: str, expected: object, got: object) -> Violation:
     pairs = range(trial.case.pairs_per_step * trial.case.steps)
     picture = layout("Pairs by step and micro-batch", trial.answer, among=pairs, row_label="step")
-    return Violation(summary, expected=expected, got=got, figures=[picture])
+    return Violation(summary, kind=kind, expected=expected, got=got, figures=[picture])
 
 
 @law("schedule.covers", PLANS)
@@ -37,7 +38,9 @@ def test_every_pair_is_in_one_micro_batch(trial: Scheduling) -> None:
     got = sorted(pair for step in _plan(trial) for batch in step for pair in batch)
     total = trial.case.pairs_per_step * trial.case.steps
     if got != list(range(total)):
-        raise _violation(trial, "the micro-batches leave a gap or overlap", f"each of {total} pairs once", got)
+        raise _violation(
+            trial, "shares", "the micro-batches leave a gap or overlap", f"each of {total} pairs once", got
+        )
 
 
 @law("schedule.offsets", PLANS)
@@ -51,7 +54,7 @@ def test_each_step_covers_its_own_pairs(trial: Scheduling) -> None:
     got = [sorted({pair for batch in step for pair in batch}) for step in _plan(trial)]
     expected = [list(oracle.step_pairs(trial.case.pairs_per_step, step)) for step in range(trial.case.steps)]
     if got != expected:
-        raise _violation(trial, "a step covers other pairs than its own", expected, got)
+        raise _violation(trial, "offsets", "a step covers other pairs than its own", expected, got)
 
 
 @law("schedule.sizes", PLANS)
@@ -67,7 +70,7 @@ def test_micro_batches_have_the_asked_size(trial: Scheduling) -> None:
     got = [[len(batch) for batch in step] for step in trial.answer]
     expected = [oracle.sizes(trial.case.pairs_per_step, trial.case.micro_batch_size)] * trial.case.steps
     if got != expected:
-        raise _violation(trial, "a micro-batch has a wrong size", f"sizes {expected}", got)
+        raise _violation(trial, "sizes", "a micro-batch has a wrong size", f"sizes {expected}", got)
     return None
 
 
@@ -84,6 +87,8 @@ def test_split_and_schedule_give_equal_counts(trial: Trial[ShardedScheduleCase, 
         rows = [[batch for step in plan for batch in step] for plan in trial.answer]
         raise Violation(
             "ranks run different numbers of micro-batches",
+            kind="counts",
+            evidence=counts,
             expected="the same counts on every rank",
             got=f"counts by rank and step {counts}",
             figures=[layout("Each rank's micro-batches", rows, fault=lambda pair, batch: None)],

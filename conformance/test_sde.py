@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from trainconform.conformance.judging import tolerance
 from trainconform.contract.cases.diffusion import SdeCase
 from trainconform.contract.data import SdeStep
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Declared, Sde, Sigmas
 from trainconform.fixtures.engine.checks import law
+from trainconform.fixtures.engine.evidence import Deviation
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
 from trainconform.fixtures.families.inputs import NUM_TRAIN_TIMESTEPS
 from trainconform.fixtures.probes.sde import MANY_TOKENS, STEPS, Scores, step_of
@@ -57,7 +60,14 @@ def _judge(trial: Scoring, got: torch.Tensor, against: torch.Tensor | None, summ
             )
             for r in range(len(exact))
         ]
-    return _conclude(tolerance.worst(comparisons), summary, exact if against is None else against, got)
+    comparison = tolerance.worst(comparisons)
+    # A pin holds every row, each in units of its own size, and not only the worst.
+    rows = [row.deviation for row in comparisons[1:] if row.deviation]
+    if comparison.deviation and len(rows) == len(exact):
+        errors = torch.stack([torch.as_tensor(row.values) for row in rows])
+        rounding = math.hypot(*(row.tolerance for row in rows))
+        comparison = comparison._replace(deviation=comparison.deviation._replace(values=errors, tolerance=rounding))
+    return _conclude(comparison, summary, exact if against is None else against, got)
 
 
 def _conclude(comparison: tolerance.Comparison, summary: str, expected: torch.Tensor, got: torch.Tensor) -> Remark:
@@ -134,6 +144,6 @@ def test_samples_follow_the_kernel(trial: Scoring) -> None:
     bias, spread, room = z.mean().item(), z.square().mean().sqrt().item(), _BEYOND_CHANCE / z.numel() ** 0.5
     if not (abs(bias) <= room and abs(spread - 1) <= room / 2**0.5):
         got = f"mean {bias:.2f}, root mean square {spread:.2f}"
-        raise Violation(
-            "the samples do not follow the kernel", expected="(y − μ)/d of mean 0, root mean square 1", got=got
-        )
+        summary, expected = "the samples do not follow the kernel", "(y − μ)/d of mean 0, root mean square 1"
+        evidence = Deviation([bias, spread - 1], room / 2) if math.isfinite(spread) else None
+        raise Violation(summary, kind="spread", expected=expected, got=got, evidence=evidence)

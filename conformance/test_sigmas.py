@@ -7,9 +7,10 @@ from trainconform.conformance.judging.tolerance import FP32_EPS
 from trainconform.contract.cases.pairs import SigmasCase
 from trainconform.contract.policies import Sigmas
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Trial, Violation, relevant
+from trainconform.fixtures.engine.trial import Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.sigmas import TABLES, Table, stored
 from trainconform.reference import sigmas as oracle
+from trainconform.reference.objection import Objection
 
 Lookup = Trial[SigmasCase, Table]
 
@@ -19,16 +20,18 @@ def _compare(trial: Lookup) -> None:
     relevant(timesteps)
     assert timesteps is not None
     if trial.answer[0] != timesteps:
-        raise Violation("the timesteps were changed", expected=timesteps, got=trial.answer[0])
+        flag(Violation("the timesteps were changed", kind="timesteps", expected=timesteps, got=trial.answer[0]))
     policy = trial.policy(Sigmas)
     got, expected = trial.answer[1], oracle.table(timesteps, sigmas, trial.case.num_train_timesteps, policy)
     rounding = 0 if sigmas and policy.source == "stored" else 2 * FP32_EPS
     starts_right = len(got) >= len(expected) and all(map(partial(math.isclose, rel_tol=rounding), got, expected))
     if starts_right and got[len(expected) :] == [0] and timesteps[-1] == 0:
         # No step reads it.
-        raise Violation("the table ends in a second zero", expected=expected, got=got, only_warns=True)
+        raise Violation(
+            "the table ends in a second zero", kind="second-zero", expected=expected, got=got, only_warns=True
+        )
     if not starts_right or len(got) != len(expected):
-        raise Violation("training uses other sigmas than sampling did", expected=expected, got=got)
+        raise Violation("training uses other sigmas than sampling did", kind="sigmas", expected=expected, got=got)
 
 
 @law("sigmas.stored", TABLES)
@@ -53,7 +56,7 @@ def test_absent_sigmas_come_from_the_timesteps(trial: Lookup) -> None:
     """
     relevant(trial.case.stored == "none")
     if trial.policy(Sigmas).absent == "refuse" and trial.case.timesteps:
-        trial.must_refuse("a payload without sigmas")
+        trial.must_refuse(Objection("no-sigmas", "a payload without sigmas"))
     else:
         _compare(trial)
 
@@ -67,4 +70,4 @@ def test_a_payload_without_timesteps_is_refused(trial: Lookup) -> None:
     Usually a `.get()` with a default stands where the check was.
     """
     relevant(trial.case.timesteps == 0)
-    trial.must_refuse("a payload without timesteps")
+    trial.must_refuse(Objection("no-timesteps", "a payload without timesteps"))

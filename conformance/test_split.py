@@ -3,21 +3,23 @@
 from collections.abc import Callable
 from itertools import chain
 
+from trainconform.conformance.judging import drops
 from trainconform.conformance.judging.tolerance import identical
 from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.cases.pairs import SplitCase
 from trainconform.contract.policies import Declared, Split
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Trial, Violation, relevant
+from trainconform.fixtures.engine.trial import Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.layouts import layout
 from trainconform.fixtures.probes.split import SHARDS, Shards, table
 from trainconform.reference import split as oracle
+from trainconform.reference.objection import Objection
 from trainconform.reports.figures import Layout
 
 Splitting = Trial[SplitCase, Shards]
 
 
-def _objection(trial: Splitting) -> str | None:
+def _objection(trial: Splitting) -> Objection | None:
     return oracle.forbidden(trial.case.pairs, trial.case.ranks, trial.policy(Split))
 
 
@@ -28,6 +30,10 @@ def _shards(trial: Splitting) -> list[list[int]]:
 
 def _picture(trial: Splitting) -> list[Layout]:
     return [layout("Pairs by rank", [[list(shard.pairs)] for shard in trial.answer], among=range(trial.case.pairs))]
+
+
+def _violation(trial: Splitting, kind: str, summary: str, expected: object, got: object) -> Violation:
+    return Violation(summary, kind=kind, expected=expected, got=got, evidence=_shards(trial), figures=_picture(trial))
 
 
 def _unless(applies: Callable[[Split], bool], otherwise: str) -> Callable[[Declared], str | None]:
@@ -48,7 +54,7 @@ def test_every_rank_gets_as_many_pairs(trial: Splitting) -> None:
         each = "some pairs" if is_uneven else plural(max(oracle.shares(case.pairs, case.ranks, policy)), "pair")
         summary = "a rank has no shard" if is_uneven else "the shards are not equal"
         expected = f"{each} on each of {case.ranks} ranks"
-        raise Violation(summary, expected=expected, got=runs(sizes), figures=_picture(trial))
+        raise _violation(trial, "shard-sizes", summary, expected, runs(sizes))
 
 
 @law("split.conserves", SHARDS)
@@ -67,7 +73,7 @@ def test_no_pair_is_invented_repeated_or_lost(trial: Splitting) -> None:
     if len(set(got)) != kept or len(got) > kept + padding or not set(got) <= set(among):
         expected = f"each of {kept} pairs once" if policy.layout == "any" else f"each of the first {kept} pairs once"
         expected += f", and {padding} more as padding" if padding else ""
-        raise Violation("pairs are repeated or lost", expected=expected, got=runs(tuple(got)), figures=_picture(trial))
+        raise _violation(trial, "shares", "pairs are repeated or lost", expected, runs(tuple(got)))
 
 
 @law("split.layout", SHARDS, unless=_unless(lambda p: p.layout != "any", "any layout is declared"))
@@ -85,7 +91,7 @@ def test_pairs_go_where_the_layout_says(trial: Splitting) -> None:
     if list(map(len, got)) != sizes or any(
         place not in (pair, None) for place, pair in zip(chain(*expected), chain(*got), strict=True)
     ):
-        raise Violation(f"the layout is not {policy.layout}", expected=expected, got=got, figures=_picture(trial))
+        raise _violation(trial, "layout", f"the layout is not {policy.layout}", expected, got)
 
 
 @law("split.announces-drop", SHARDS, unless=_unless(lambda p: p.remainder in ("drop", "refuse"), "nothing is dropped"))
@@ -97,10 +103,14 @@ def test_a_drop_is_announced(trial: Splitting) -> None:
     Usually the warning was lowered to info, or its condition was lost.
     """
     dropped = trial.case.pairs - len({pair for shard in _shards(trial) for pair in shard})
-    if dropped and not trial.warnings:
-        raise Violation("pairs were dropped in silence", expected="a warning", got="none", figures=_picture(trial))
-    if trial.warnings and not dropped:
-        raise Violation("a warning came though nothing was dropped", expected="no warning", got=trial.warnings[0])
+    case, heard = trial.case, drops.announcements(trial.warnings)
+    remainder = case.pairs % case.ranks
+    if dropped and not drops.is_announced(dropped, heard, remainder=remainder, pairs_per_sample=case.pairs_per_sample):
+        summary, expected = "pairs were dropped in silence", "a warning that says what is dropped"
+        raise _violation(trial, "silent-drop", summary, expected, drops.told(trial.warnings))
+    if heard and not dropped:
+        summary = "a warning came though nothing was dropped"
+        raise Violation(summary, kind="needless-warning", expected="no warning", got=heard[0].text)
 
 
 @law("split.metadata", SHARDS, unless=_unless(lambda p: p.carries_schedule, "the shards carry no schedule"))
@@ -115,7 +125,8 @@ def test_every_shard_carries_the_schedule(trial: Splitting) -> None:
     for rank, shard in enumerate(trial.answer):
         for name, expected in zip(("timesteps", "sigmas"), table(trial.case), strict=True):
             if not identical(got := getattr(shard, name), expected):
-                raise Violation(f"the shard of rank {rank} has wrong {name}", expected=expected, got=got)
+                summary = f"the shard of rank {rank} has wrong {name}"
+                flag(Violation(summary, kind=name, expected=expected, got=got, evidence=(rank, got)))
 
 
 @law("split.guards", SHARDS)

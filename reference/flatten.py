@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainconform.contract.policies import Flatten
+from trainconform.reference.objection import Objection
 
 Selections = Sequence[Sequence[int] | None]
 
@@ -16,19 +17,19 @@ def pairs(selections: Selections, timesteps: int) -> list[tuple[int, int]]:
     ]
 
 
-def malformed(selections: Selections, timesteps: int) -> str | None:
+def malformed(selections: Selections, timesteps: int) -> Objection | None:
     """What a trainer should refuse clearly."""
     if not selections:
-        return "a batch of no samples"
+        return Objection("no-samples", "a batch of no samples")
     if any(not 0 <= step < timesteps for _, step in pairs(selections, timesteps)):
-        return "a step out of range"
+        return Objection("step-out-of-range", "a step out of range")
     return None
 
 
-def forbidden(selections: Selections, timesteps: int, policy: Flatten) -> str | None:
+def forbidden(selections: Selections, timesteps: int, policy: Flatten) -> Objection | None:
     """What a trainer must refuse."""
     if None in selections and policy.no_selection == "refuse":
-        return "a sample without a step selection"
+        return Objection("no-selection", "a sample without a step selection")
     if not pairs(selections, timesteps):
-        return "a batch that yields no pair"
+        return Objection("no-pairs", "a batch that yields no pair")
     return None

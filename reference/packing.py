@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from trainconform.contract.cases.samples import PackingCase
 from trainconform.contract.policies import Packing
+from trainconform.reference.objection import Objection
 
 
 class StepOwed(NamedTuple):
@@ -23,7 +24,7 @@ class Owed(NamedTuple):
     """Whether some rollouts fill no whole step."""
     oversize: bool
     may_refuse: bool
-    must_refuse: str | None
+    must_refuse: Objection | None
 
 
 def _round_up(count: int, align: int) -> int:
@@ -82,12 +83,12 @@ def _longest_prefix(case: PackingCase, rollouts: list[list[int]], align: int, ca
     return 0
 
 
-def _static_objection(samples: int, size: int, case: PackingCase, align: int, policy: Packing) -> str | None:
+def _static_objection(samples: int, size: int, case: PackingCase, align: int, policy: Packing) -> Objection | None:
     shards = case.ranks if policy.planner == "per-rank" else 1
     if samples // shards % size and policy.ragged == "refuse":
-        return "a step that the micro-batch size does not divide"
+        return Objection("ragged-step", "a step that the micro-batch size does not divide")
     if _round_up(samples // shards, size) // size * shards % align:
-        return f"a static micro-batch count that is no multiple of {align}"
+        return Objection("unaligned", f"a static micro-batch count that is no multiple of {align}")
     return None
 
 

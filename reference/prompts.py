@@ -4,6 +4,7 @@ import math
 
 from trainconform.contract.cases.samples import PromptsCase
 from trainconform.contract.policies import Prompts
+from trainconform.reference.objection import Objection
 
 
 def batches(case: PromptsCase, policy: Prompts) -> int:
@@ -25,21 +26,23 @@ def may_come_twice(case: PromptsCase, policy: Prompts) -> int:
     return max(0, min(before_the_end, drawn - before_the_end)) if policy.at_end == "wrap" else 0
 
 
-def bad_repeats(case: PromptsCase, policy: Prompts) -> str | None:
+def bad_repeats(case: PromptsCase, policy: Prompts) -> Objection | None:
     if case.repeats < 1:
-        return "k below 1"
+        return Objection("no-repeats", "k below 1")
     if case.repeats < policy.min_repeats:
-        return f"k below {policy.min_repeats}"
+        return Objection("few-repeats", f"k below {policy.min_repeats}")
     if policy.span == "batches":
         return None
     if case.ranks * case.batch_size % case.repeats:
-        return "a k that does not divide W·B"
+        return Objection("ragged-batch", "a k that does not divide W·B")
     if policy.placement == "one-rank" and case.batch_size % case.repeats:
-        return "a k that does not divide B"
+        return Objection("ragged-rank", "a k that does not divide B")
     return None
 
 
-def forbidden(case: PromptsCase, policy: Prompts) -> str | None:
+def forbidden(case: PromptsCase, policy: Prompts) -> Objection | None:
     if objection := bad_repeats(case, policy):
         return objection
-    return "fewer prompts than one batch needs" if case.prompts < distinct_prompts(case, policy) else None
+    if case.prompts < distinct_prompts(case, policy):
+        return Objection("few-prompts", "fewer prompts than one batch needs")
+    return None

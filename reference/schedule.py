@@ -1,11 +1,12 @@
 """Which pairs of a shard each optimizer step and micro-batch gets."""
 
 from trainconform.contract.policies import Schedule
+from trainconform.reference.objection import Objection
 
 
-def forbidden(pairs_per_step: int, size: int, policy: Schedule) -> str | None:
+def forbidden(pairs_per_step: int, size: int, policy: Schedule) -> Objection | None:
     if pairs_per_step % size and policy.ragged == "refuse":
-        return "a step that the micro-batch size does not divide"
+        return Objection("ragged-step", "a step that the micro-batch size does not divide")
     return None
 
 

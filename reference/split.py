@@ -3,15 +3,16 @@
 import math
 
 from trainconform.contract.policies import Split
+from trainconform.reference.objection import Objection
 
 
-def forbidden(pairs: int, ranks: int, policy: Split) -> str | None:
+def forbidden(pairs: int, ranks: int, policy: Split) -> Objection | None:
     if ranks <= 0:
-        return f"{ranks} ranks"
+        return Objection("no-ranks", f"{ranks} ranks")
     if pairs < (1 if policy.remainder == "pad" else ranks):
-        return "fewer pairs than ranks"
+        return Objection("few-pairs", "fewer pairs than ranks")
     if pairs % ranks and policy.remainder == "refuse":
-        return "pairs that do not divide among the ranks"
+        return Objection("remainder", "pairs that do not divide among the ranks")
     return None
 
 

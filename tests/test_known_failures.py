@@ -74,8 +74,16 @@ def test_a_pinned_failure_that_spreads_or_changes_is_new(new, words, tmp_path):
     assert done.status == 1 and words in done.checks["schedule.offsets"]["message"]
 
 
+def test_a_pin_of_the_first_release_opens_and_asks_to_be_written_again(tmp_path):
+    listed = '[known-failures]\n"schedule.offsets" = {reason = "ticket 7", findings = ["5d41c0-9e1f-36-07b2"]}\n'
+    (claiming(write_fork(tmp_path, LATE_STEPS), "schedule") / "trainconform.toml").write_text(ADAPTER + listed)
+    done = trainconform("run", "--select=schedule.offsets", "-n1", cwd=tmp_path)
+    assert done.status == 1 and "run `trainconform init --pin` again" in done.checks["schedule.offsets"]["message"]
+
+
 def test_pinning_keeps_what_the_user_wrote_and_drops_what_is_mended(tmp_path):
-    listed = '[known_failures]\nschedule.covers = "ticket 7"\n"schedule.sizes" = "long gone"\n'
+    listed = '[known_failures]\n"schedule.sizes" = "long gone"\n'
+    listed += 'schedule.covers = {reason = "ticket 7", findings = ["5d41c0-9e1f-36-07b2"]}\n'
     stage = '\n[stages.mine]  # ours\nselect = ["schedule"]\n'
     fork = pinned(tmp_path, "schedule", RELATIVE_INDICES, settings=f"# Mine.\n{ADAPTER}{listed}{stage}")
     known = settings_in(fork).load().known()

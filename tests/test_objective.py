@@ -21,6 +21,8 @@ from trainconform.reference.estimators import Episode
 from trainconform.reference.objectives.tokens import entropy, kl, surrogate, value
 from trainconform.reference.objectives.tokens.scored import ScoredTokens
 
+DECLARED = Declared("default", {kind: kind() for kind in (policies.Objective, policies.Advantages)})
+
 
 def slopes(term, ratios, advantage=1.0, policy=None, reference=0.0, **options):
     """Of the summed loss, by each token's log-probability."""
@@ -188,24 +190,62 @@ def test_every_pair_of_options_that_can_meet_does(monkeypatch):
     assert met == {pair for pair in combinations(offered, 2) if go_together(pair)}
 
 
-def test_a_token_on_the_edge_of_the_clip_may_count_either_way(monkeypatch):
+def batches_of(law, monkeypatch):
     batches = []
     monkeypatch.setattr("trainconform.conformance.test_objective.require_actor", lambda own, _: batches.append(own))
-    examine(Reference(), "objective.clipping")
-    batch = next(own for own in batches if own.recipe.steps == 2)
+    examine(Reference(), law)
+    return batches
+
+
+def judged_with(update, step, gradient):
+    """As if the trainer had had this gradient in that step."""
+    steps = [replace(one, gradients=[gradient]) if at == step else one for at, one in enumerate(update.actor.steps)]
+    update = replace(update, actor=replace(update.actor, steps=steps))
+    return require_actor(Batch(update, DECLARED), "differs")
+
+
+def test_a_token_on_the_edge_of_the_clip_excuses_only_its_own_term(monkeypatch):
+    batch = next(own for own in batches_of("objective.clipping", monkeypatch) if own.recipe.steps == 2)
     expected = ExpectedOfActor(batch, batch.update.actor, 1)
     model = batch.model(expected.step.weights, torch.float64)
-    scored = [expected._scored(model, member, 0) for member in expected.step.members]
+    scored = [expected._scored(model, member) for member in expected.step.members]
     highest = max(own.log_ratio.max().item() for own in scored if own.advantage[0] > 0)
 
-    def judged(edge):
-        update = replace(batch.update, recipe=replace(batch.recipe, clip_range_high=math.exp(edge) - 1))
-        declared = {kind: kind() for kind in (policies.Objective, policies.Advantages)}
-        return require_actor(Batch(update, Declared("default", declared)), "differs")
+    def with_edge(edge):
+        return replace(batch.update, recipe=replace(batch.recipe, clip_range_high=math.exp(edge) - 1))
 
-    assert judged(highest + 1e-6).weight < 1
+    def oracle(edge):
+        return ExpectedOfActor(Batch(with_edge(edge), DECLARED), batch.update.actor, 1).exact
+
+    clipped, free = oracle(highest - 1e-3), oracle(highest + 1e-3)
+    for edge in (highest - 1e-9, highest + 1e-9):
+        for lawful in (clipped, free):
+            assert judged_with(with_edge(edge), 1, lawful).weight < 1
+        for wrong in (-free, 1.01 * clipped, 2 * free - clipped):
+            with pytest.raises(Violation):
+                judged_with(with_edge(edge), 1, wrong)
     with pytest.raises(Violation):
-        judged(highest + 1e-3)
+        judged_with(with_edge(highest + 1e-3), 1, clipped)
+
+
+def test_a_k3_that_may_be_clamped_excuses_only_its_own_term(monkeypatch):
+    batch = next(
+        own for own in batches_of("objective.kl", monkeypatch) if own.recipe.kl_estimator == "k3" and own.recipe.kl_beta
+    )
+    member = next(member for member in batch.update.actor.steps[0].members if batch.trained[member])
+    first, *others = batch.trained[member]
+    batch.trained[member] = [first._replace(reference_log_prob=first.old_log_prob + 4), *others]
+
+    def oracle():
+        return ExpectedOfActor(batch, batch.update.actor, 0)
+
+    whole, real = oracle().exact, kl.loss
+    with monkeypatch.context() as patched:
+        patched.setattr(kl, "loss", lambda *given: real(*given).clamp(max=10 * batch.recipe.kl_beta))
+        clamped = oracle().exact
+    assert not torch.allclose(whole, clamped)
+    gradients = whole, clamped, -whole, 1.01 * clamped
+    assert [oracle().compare(gradient).holds for gradient in gradients] == [True, True, False, False]
 
 
 def test_completions_that_never_reach_the_model_are_an_error_and_no_violation():

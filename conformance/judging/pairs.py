@@ -16,7 +16,7 @@ from trainconform.contract.observation import Observation, pairs_of
 from trainconform.contract.policies import Declared, Gradient
 from trainconform.contract.recipe import Objective
 from trainconform.fixtures import oracle
-from trainconform.fixtures.engine.trial import Remark, Violation, relevant
+from trainconform.fixtures.engine.trial import Remark, Violation, flag, part, relevant
 from trainconform.fixtures.families import diffusion
 from trainconform.fixtures.families.base import dtype_of
 from trainconform.reference import guidance, objectives
@@ -106,21 +106,25 @@ class ExpectedOfPairs(Expected):
 
 
 def expected_steps(seen: Observation[Rollout], declared: Declared) -> list[ExpectedOfPairs]:
-    """Each step gets an equal share of the pairs: the next, or under the order `any` the one that was seen."""
-    count = len(pairs_of(seen.samples))
-    shares: list[Sequence[int]] = [step_pairs(count // len(seen.steps), step) for step in range(len(seen.steps))]
-    if declared.policy(Gradient).order == "any":
-        shares = [sorted(step.members) for step in seen.steps]
-        if sorted(chain(*shares)) != list(range(count)) or len(set(map(len, shares))) > 1:
-            expected = "each pair in one step, and as many in each"
-            raise Violation("the steps do not share out the pairs", expected=expected, got=shares)
-    return [ExpectedOfPairs(seen, step, share, declared) for step, share in enumerate(shares)]
+    """Each step gets an equal share of the pairs: the next, or under the order `any` the one that was seen.
+
+    Where the steps themselves are wrong, their gradients are still held against the pairs that they were seen with.
+    """
+    count, has_its_steps = len(pairs_of(seen.samples)), require_step_count(seen)
+    shares: list[Sequence[int]] = [sorted(step.members) for step in seen.steps]
+    if has_its_steps and declared.policy(Gradient).order != "any":
+        shares = [step_pairs(count // len(seen.steps), step) for step in range(len(seen.steps))]
+    elif sorted(chain(*shares)) != list(range(count)) or len(set(map(len, shares))) > 1:
+        expected = "each pair in one step, and as many in each"
+        flag(Violation("the steps do not share out the pairs", kind="shares", expected=expected, got=shares))
+    return [ExpectedOfPairs(seen, step, share, declared) for step, share in enumerate(shares) if share]
 
 
 def require_same(seen: Observation[Rollout], other: Observation[Rollout], declared: Declared, summary: str) -> Remark:
     """Two runs of one case give the same gradients."""
-    require_step_count(seen, other)
     steps = expected_steps(seen, declared)
+    with part("compared"):
+        others = expected_steps(other, declared)
     # A trainer that shuffles may have given the other run's steps other pairs.
-    relevant([step.members for step in steps] == [step.members for step in expected_steps(other, declared)])
+    relevant([(step.number, step.members) for step in steps] == [(step.number, step.members) for step in others])
     return closest(step.require(summary, same_as=other) for step in steps)

@@ -11,7 +11,7 @@ from trainconform.contract.data import Rollout, Text
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, Observation, digest, pairs_of
 from trainconform.fixtures import oracle
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.engine.trial import Violation, flag
 from trainconform.fixtures.families import diffusion
 from trainconform.fixtures.families.base import Given
 from trainconform.reference import conditioning
@@ -24,7 +24,8 @@ def samples_in(seen: Observation[Rollout], forward: Forward) -> list[Rollout]:
     """The sample of each row."""
     if None in forward.rows:
         summary = "the model was given a latent that belongs to no pair"
-        raise Violation(summary, expected="the latents of the rollouts", got=f"pairs {list(forward.rows)}")
+        expected, got = "the latents of the rollouts", f"pairs {list(forward.rows)}"
+        raise Violation(summary, kind="strange-latent", expected=expected, got=got, evidence=forward.rows)
     pairs = pairs_of(seen.samples)
     return [pairs[row][0] for row in forward.rows if row is not None]
 
@@ -38,27 +39,34 @@ def masks(given: Given, texts: Sequence[Text]) -> Masks:
     )
 
 
+def _outline(values: torch.Tensor | None) -> list[float] | None:
+    """Enough of them to tell whose they are, and none of the last digits, which differ among CPUs."""
+    return None if values is None else values.flatten().sign().tolist()
+
+
 def check_rows(given: Given, texts: Sequence[Text]) -> None:
     """Exact. The values under the padding are free."""
     picture = masks(given, texts)
     if len(given.embeds) != len(texts):
-        raise Violation("the batch has a wrong number of rows", expected=len(texts), got=len(given.embeds))
+        summary = "the batch has a wrong number of rows"
+        raise Violation(summary, kind="row-count", expected=len(texts), got=len(given.embeds))
     for row, text in enumerate(texts):
         if not tolerance.identical(given.embeds[row, : text.length], text.embeds[: text.length]):
-            expected = f"its {text.length} tokens first, unchanged"
-            raise Violation(f"row {row} does not hold its own text", expected=expected, got="other values")
+            summary, expected = f"row {row} does not hold its own text", f"its {text.length} tokens first, unchanged"
+            evidence = row, _outline(given.embeds[row, : text.length])
+            flag(Violation(summary, kind="text", expected=expected, got="other values", evidence=evidence))
         pooled = None if given.pooled is None or row >= len(given.pooled) else given.pooled[row]
         if not tolerance.identical(pooled, text.pooled):
             summary = f"row {row} does not hold its own pooled embedding"
-            raise Violation(summary, expected="that of its text", got="none" if pooled is None else "other values")
+            got, evidence = "none" if pooled is None else "other values", (row, _outline(pooled))
+            flag(Violation(summary, kind="pooled", expected="that of its text", got=got, evidence=evidence))
     if picture.got != picture.expected:
         expected, got = (
             " ".join("".join("1" if token else "0" for token in row) for row in mask)
             for mask in (picture.expected, picture.got)
         )
-        raise Violation(
-            "the mask is not true on exactly each row's tokens", expected=expected, got=got, figures=[picture]
-        )
+        summary = "the mask is not true on exactly each row's tokens"
+        flag(Violation(summary, kind="mask", expected=expected, got=got, evidence=picture.got, figures=[picture]))
 
 
 @dataclass(frozen=True)

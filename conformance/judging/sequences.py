@@ -12,7 +12,7 @@ from trainconform.contract.observation import Observation
 from trainconform.contract.policies import Tokens
 from trainconform.contract.recipe import Objective
 from trainconform.fixtures import oracle
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.engine.trial import Violation, flag
 from trainconform.reference.tokens import divisor
 from trainconform.reports.figures import Figure
 
@@ -29,7 +29,7 @@ def require_steps(seen: Observation[Completion]) -> None:
         if any(sum(number in step for step in one_pass) != 1 for number in owed) or widest > size:
             expected = f"each sequence in one step{' of each pass' if recipe.passes > 1 else ''}, {size} to a step"
             expected += ", where the rows of a rollout count as one" if len(set(rollouts)) < len(rollouts) else ""
-            raise Violation("the steps do not share out the sequences", expected=expected, got=members)
+            flag(Violation("the steps do not share out the sequences", kind="shares", expected=expected, got=members))
 
 
 class ExpectedOfSequences(Expected):

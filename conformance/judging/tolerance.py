@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainconform.contract.lazy import torch
+from trainconform.fixtures.engine.evidence import Deviation
 from trainconform.fixtures.engine.trial import Remark, Violation
 from trainconform.reports.figures import Accuracy, Figure
 
@@ -23,12 +24,20 @@ class Margin(NamedTuple):
 
 FP32 = Margin(multiple=10, floor=1e-6)
 MARGINS = {"fp32": FP32, "bf16": Margin(multiple=4, floor=1.5e-2), "fp16": Margin(multiple=4, floor=2e-3)}
+# In a launch the real optimizer steps, so on another CPU later steps start from slightly other weights. The error
+# that one fault makes there may differ by this share of itself.
+DRIFTS = {"fp32": 0.02, "bf16": 0.25, "fp16": 0.25}
 
 
 class Comparison(NamedTuple):
     error: float
     noise: float
     tolerance: float
+    deviation: Deviation | None = None
+    """None where the result has another shape, or is not finite."""
+
+    def evidence(self, drift: float = 0.0) -> Deviation | None:
+        return self.deviation and self.deviation._replace(drift=max(drift, self.deviation.drift))
 
     @property
     def holds(self) -> bool:
@@ -47,9 +56,13 @@ class Comparison(NamedTuple):
     def remark(self) -> Remark:
         return Remark(self.share, f"largest error {self.error:.2g}, tolerance {self.tolerance:.2g}", [self.figure])
 
-    def violation(self, summary: str, blame: str = "", figures: Sequence[Figure] = ()) -> Violation:
+    def violation(
+        self, summary: str, blame: str = "", figures: Sequence[Figure] = (), *, kind: str = "values", drift: float = 0.0
+    ) -> Violation:
         return Violation(
             summary,
+            kind=kind,
+            evidence=self.evidence(drift),
             expected=f"a relative error of at most {self.tolerance:.2g} (the oracle's own is {self.noise:.2g})",
             got=f"{self.error:.2g}" if math.isfinite(self.error) else "values that are not finite, or another shape",
             blame=blame,
@@ -74,10 +87,13 @@ def compare(
     scale = max(exact.norm().item(), least_scale, 1e-30)
     noise = max((rounded.cpu().double() - exact).norm().item() / scale, margin.floor)
     target = exact if against is None else against.cpu().double()
-    error = math.inf
+    allowed = margin.multiple * noise
     if got.shape == target.shape:
-        error = (got.cpu().double() - target).norm().item() / scale
-    return Comparison(math.inf if math.isnan(error) else error, noise, margin.multiple * noise)
+        difference = (got.detach().cpu().double() - target.detach()) / scale
+        if math.isfinite(error := difference.norm().item()):
+            is_coarse = margin.floor >= MARGINS["fp16"].floor
+            return Comparison(error, noise, allowed, Deviation(difference, allowed, is_coarse=is_coarse))
+    return Comparison(math.inf, noise, allowed)
 
 
 def worst(comparisons: Sequence[Comparison]) -> Comparison:

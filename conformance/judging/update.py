@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence, Sized
 from functools import cached_property
 
-from trainconform.conformance.judging import blame, tolerance
+from trainconform.conformance.judging import blame, edges, tolerance
 from trainconform.conformance.judging.batch import Batch, Token
 from trainconform.conformance.judging.expected import Expected, closest
 from trainconform.conformance.judging.sequences import require_steps
@@ -14,7 +15,7 @@ from trainconform.contract import policies
 from trainconform.contract.data import Completion
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation
-from trainconform.fixtures.engine.trial import Remark, Violation, relevant
+from trainconform.fixtures.engine.trial import Remark, part
 from trainconform.reference.families import causal
 from trainconform.reference.model import Model
 from trainconform.reference.objectives import POLICY, tokens
@@ -23,10 +24,10 @@ from trainconform.reference.objectives.tokens.scored import ScoredTokens
 from trainconform.reference.tokens import divisor
 from trainconform.reports.figures import Figure
 
-# More than fp32 can be off by in a log-probability.
-_NUDGE = 2e-5
-# Beyond this gap k3 exceeds 10, where trainers may clamp it.
-_WIDEST_KL_GAP = 2.6
+# Trainers may clamp k3 at 10, before or after they multiply it by the ratio. This is a rounding below that.
+_K3_CLAMP = 9.999
+# Above this, the oracle's own fp32 run may have fallen on the other side of an edge, which is no measure of rounding.
+_USUAL_NOISE = 1e-5
 
 _VALUE = "value"
 
@@ -45,8 +46,12 @@ class _ExpectedOfBatch(Expected):
         self._members = [member for member in sorted(self.step.members) if batch.trained[member]]
 
     @abstractmethod
-    def _of_sequence(self, model: Model, sequence: int, nudge: float) -> dict[str, torch.Tensor]:
-        """Each term's loss for each trained token. `nudge` is added to the model's scores."""
+    def _scores(self, model: Model, sequence: int) -> tuple[torch.Tensor, edges.Losses]:
+        """What the model gives each trained token, and the function from such scores to each term's token losses."""
+
+    def _other_slopes(self, sequence: int, scores: torch.Tensor) -> dict[str, list[torch.Tensor]]:
+        """By term: slopes that its tokens' losses may lawfully have instead, and NaN where they may not."""
+        return {}
 
     def _columns(self, sequence: int, like: torch.Tensor) -> dict[str, torch.Tensor]:
         return dict(zip(Token._fields, like.new_tensor(self._batch.trained[sequence]).T, strict=True))
@@ -74,16 +79,17 @@ class _ExpectedOfBatch(Expected):
         )
         return divisor(rollouts[sequence], list(batches), len(counts) // recipe.steps, counts, policy)
 
-    def _losses(self, dtype: torch.dtype, nudge: float = 0.0) -> tuple[Model, _Losses]:
+    def _losses(self, dtype: torch.dtype) -> tuple[Model, _Losses]:
         model = self._batch.model(self.step.weights, dtype, self.family)
         return model, {
             (term, sequence): losses.sum() / self._divisor(term, sequence)
             for sequence in self._members
-            for term, losses in self._of_sequence(model, sequence, nudge).items()
+            for scores, losses_of in [self._scores(model, sequence)]
+            for term, losses in losses_of(scores).items()
         }
 
-    def _gradient(self, dtype: torch.dtype, nudge: float = 0.0) -> torch.Tensor:
-        model, losses = self._losses(dtype, nudge)
+    def _gradient(self, dtype: torch.dtype) -> torch.Tensor:
+        model, losses = self._losses(dtype)
         if not losses:
             return torch.zeros_like(self.step.gradients[0])
         return model.gradient(torch.stack(list(losses.values())).sum())
@@ -97,14 +103,42 @@ class _ExpectedOfBatch(Expected):
         return self._gradient(torch.float32)
 
     def compare(self, gradient: torch.Tensor, against: torch.Tensor | None = None) -> tolerance.Comparison:
-        return tolerance.compare(gradient, self.exact, self._rounded, against=against)
+        plain = tolerance.compare(gradient, self.exact, self._rounded, against=against)
+        if (plain.holds and plain.noise <= _USUAL_NOISE) or not self._undecided:
+            return plain
+        # Every gradient is moved to the oracle's side of the edges, and what is then left of its error is judged.
+        got, rounded = self._decided(gradient), self._decided(self._rounded)
+        other = None if against is None else self._decided(against)
+        return tolerance.compare(got, self.exact, rounded, against=other, least_scale=self._least_scale)
 
-    def is_undecided(self) -> bool:
-        """Whether a token lies within rounding of a clip's edge, where the gradient jumps and either side is right."""
-        between = (self._gradient(torch.float64, _NUDGE) + self._gradient(torch.float64, -_NUDGE)) / 2
-        return self.compare(between).share > 0.1
+    @cached_property
+    def _undecided(self) -> list[edges.Undecided]:
+        model, undecided = self._batch.model(self.step.weights, torch.float64, self.family), []
+        for sequence in self._members:
+            scores, losses_of = self._scores(model, sequence)
+            lowest, highest = torch.zeros(2, len(scores), dtype=scores.dtype, device=scores.device)
+            for term, (low, high) in edges.leeway(scores, losses_of, self._other_slopes(sequence, scores)).items():
+                share = 1 / self._divisor(term, sequence)
+                lowest, highest = lowest + share * low, highest + share * high
+            undecided += [
+                edges.Undecided(model.gradient(scores[token]), lowest[token].item(), highest[token].item())
+                for token in (lowest < highest).nonzero().flatten().tolist()
+            ]
+        return undecided
+
+    @property
+    def _least_scale(self) -> float:
+        """Where only undecided tokens have a gradient, the oracle's may be zero and give no scale."""
+        return max(float(token.direction.norm()) * (token.highest - token.lowest) for token in self._undecided) / 4
+
+    def _decided(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Without the part of its error that the undecided tokens may lawfully make."""
+        if gradient.shape != self.exact.shape or not gradient.isfinite().all():
+            return gradient
+        return gradient - edges.explained(gradient - self.exact, self._undecided)
 
     def blame(self, gradient: torch.Tensor) -> tuple[str, list[Figure]]:
+        gradient = self._decided(gradient)
         model, losses = self._losses(torch.float64)
         shares = {
             sequence: model.gradient(loss) for (term, sequence), loss in losses.items() if term in (POLICY, _VALUE)
@@ -126,10 +160,10 @@ class _ExpectedOfBatch(Expected):
 class ExpectedOfActor(_ExpectedOfBatch):
     family = "causal"
 
-    def _scored(self, model: Model, sequence: int, nudge: float) -> ScoredTokens:
+    def _scored(self, model: Model, sequence: int) -> ScoredTokens:
         sample, places = self.seen.samples[sequence], [token.place for token in self._batch.trained[sequence]]
         distribution = causal.distribution(model, sample.prompt, sample.tokens, self._recipe.temperature)
-        log_prob = causal.chosen(distribution, sample.tokens)[places] + nudge
+        log_prob = causal.chosen(distribution, sample.tokens)[places]
         fixed = self._columns(sequence, log_prob)
         return ScoredTokens(
             distribution[places],
@@ -140,44 +174,50 @@ class ExpectedOfActor(_ExpectedOfBatch):
             fixed["weight"],
         )
 
-    def _of_sequence(self, model: Model, sequence: int, nudge: float) -> dict[str, torch.Tensor]:
-        scored = self._scored(model, sequence, nudge)
-        return {
-            name: term(scored, self._recipe, self._batch.policy) for name, term in tokens.terms(self._recipe).items()
-        }
+    def _scores(self, model: Model, sequence: int) -> tuple[torch.Tensor, edges.Losses]:
+        scored, terms = self._scored(model, sequence), tokens.terms(self._recipe)
 
-    def is_undecided(self) -> bool:
-        model = self._batch.model(self.step.weights, torch.float64)
-        scored = (self._scored(model, sequence, 0.0) for sequence in self._members)
-        gaps = ((own.reference_log_prob - own.log_prob).max().item() for own in scored)
-        may_be_clamped = (
-            self._recipe.kl_beta and self._recipe.kl_estimator == "k3" and max(gaps, default=0) > _WIDEST_KL_GAP
-        )
-        return bool(may_be_clamped) or super().is_undecided()
+        def losses_of(log_prob: torch.Tensor) -> dict[str, torch.Tensor]:
+            moved = scored._replace(log_prob=log_prob)
+            return {name: term(moved, self._recipe, self._batch.policy) for name, term in terms.items()}
+
+        return scored.log_prob, losses_of
+
+    def _other_slopes(self, sequence: int, scores: torch.Tensor) -> dict[str, list[torch.Tensor]]:
+        """A k3 that is clamped has no slope, but for that of the ratio by which it may then be multiplied."""
+        recipe = self._recipe
+        if not (recipe.kl_beta and recipe.kl_estimator == "k3"):
+            return {}
+        fixed, log_prob = self._columns(sequence, scores), scores.detach()
+        gap = fixed["reference_log_prob"] - log_prob
+        k3, ratio = gap.expm1() - gap, (log_prob - fixed["old_log_prob"]).exp()
+        if not recipe.kl_by_ratio:
+            return {tokens.KL: [torch.where(k3 > _K3_CLAMP, 0.0, math.nan)]}
+        clamped_last = torch.where(k3 * ratio > _K3_CLAMP, 0.0, math.nan)
+        return {tokens.KL: [clamped_last, torch.where(k3 > _K3_CLAMP, 10 * recipe.kl_beta * ratio, math.nan)]}
 
 
 class ExpectedOfCritic(_ExpectedOfBatch):
-    family = "critic"
+    family, kind = "critic", "critic-gradient"
 
-    def _of_sequence(self, model: Model, sequence: int, nudge: float) -> dict[str, torch.Tensor]:
+    def _scores(self, model: Model, sequence: int) -> tuple[torch.Tensor, edges.Losses]:
         sample, places = self.seen.samples[sequence], [token.place for token in self._batch.trained[sequence]]
-        values = causal.logits(model, sample.prompt, sample.tokens)[places, 0] + nudge
-        fixed = self._columns(sequence, values)
-        squared = value.loss(values, fixed["old_value"], fixed["value_target"], self._recipe)
-        return {_VALUE: squared / 2 if self._batch.policy.value_loss == "halved" else squared}
+        scores = causal.logits(model, sample.prompt, sample.tokens)[places, 0]
+        fixed = self._columns(sequence, scores)
+
+        def losses_of(values: torch.Tensor) -> dict[str, torch.Tensor]:
+            squared = value.loss(values, fixed["old_value"], fixed["value_target"], self._recipe)
+            return {_VALUE: squared / 2 if self._batch.policy.value_loss == "halved" else squared}
+
+        return scores, losses_of
 
 
 def _require(kind: type[_ExpectedOfBatch], batch: Batch, seen: Observation[Completion], summary: str) -> Remark:
     require_steps(seen)
     remarks = []
-    for expected in (kind(batch, seen, number) for number in range(len(seen.steps))):
-        try:
-            remarks.append(expected.require(summary))
-        except Violation as violation:
-            violation.about = "step"
-            if not expected.is_undecided():
-                raise
-    relevant(remarks)
+    for number in range(len(seen.steps)):
+        with part(amend=lambda violation: setattr(violation, "about", "step")):
+            remarks.append(kind(batch, seen, number).require(summary))
     return closest(remarks)
 
 

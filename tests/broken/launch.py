@@ -47,6 +47,11 @@ FAULTS = [
         ("loop", "        job.optimizer.zero_grad()", "        step is plan[0] or job.optimizer.zero_grad()"),
     ),
     fault(
+        "a step without a forward applies the last gradient again",
+        "launch.gradient",
+        ("loop", "    for step in plan:\n", "    job.optimizer.step()\n    for step in plan:\n"),
+    ),
+    fault(
         "the engine is synced only once", "launch.weight-sync", ("main", SYNC, f"        number or {SYNC.strip()}\n")
     ),
     fault(

@@ -48,6 +48,11 @@ FAULTS = [
         "flatten.mixed-schedules",
         ("pairs", " and _same(rollout.sigmas, first.sigmas)", ""),
     ),
+    fault(
+        "samples of another schedule are left out",
+        "flatten.mixed-schedules",
+        ("pairs", 'raise ValueError(f"rollout {position} has another schedule than rollout 0")', "continue"),
+    ),
     fault("empty batch accepted", "flatten.guards", ("pairs", "if not pairs:", "if False:")),
     fault(
         "step range unchecked",

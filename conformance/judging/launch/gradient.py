@@ -12,11 +12,13 @@ from trainconform.conformance.judging import blame, tolerance
 from trainconform.conformance.judging.expected import Expected
 from trainconform.conformance.judging.launch.scores import scores
 from trainconform.contract.data import Rollout
+from trainconform.contract.launches import Update
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation, Step, Weights, pairs_of
 from trainconform.contract.policies import Declared, Launch
 from trainconform.contract.recipe import Recipe
 from trainconform.fixtures import oracle
+from trainconform.fixtures.engine.trial import Violation
 from trainconform.fixtures.families.base import dtype_of
 from trainconform.reference import objectives
 from trainconform.reference.gradient import Score
@@ -104,7 +106,7 @@ class ExpectedInLaunch(Expected):
         super().__init__(seen, number)
         self._recipe, self._flags, self._gradient_before = seen.recipe, flags, gradient_before
         self._members = _members_of(self.step, declared.policy(Launch))
-        self._margin = tolerance.MARGINS[seen.recipe.precision]
+        self._margin, self.drift = tolerance.MARGINS[seen.recipe.precision], tolerance.DRIFTS[seen.recipe.precision]
         self._exactly, self._rounding = (
             _Oracle(seen, self.step.weights, self._members, declared, dtype)
             for dtype in (torch.float64, dtype_of(seen.recipe.precision))
@@ -225,6 +227,13 @@ class ExpectedInLaunch(Expected):
         right = {label: 0.0 if numbers[0] in silent else 1.0 for label, numbers in units.items()}
         fitted = blame.fit(gradient, shares, right, unit, [blame.Term(*own) for own in self._other_terms(scale)])
         return (fitted.describe(), [fitted.weights]) if fitted else ("", [])
+
+
+def require_no_gradient(step: Step, update: Update, number: int) -> None:
+    """Of a step that trains on no pair. If it trains on latents that are no pairs, `launch.trains-once` says so."""
+    if not step.forwards and any(gradient.any() for gradient in step.gradients):
+        summary, got = f"step {number} has a gradient, and no forward that it could come from", "one that is not zero"
+        raise Violation(summary, kind="stale-gradient", expected="no gradient", got=got, line=update.line)
 
 
 def switched_on(recipe: Recipe) -> list[str]:

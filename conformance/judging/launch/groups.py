@@ -8,7 +8,7 @@ from collections import Counter
 from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen
 from trainconform.contract.policies import Launch
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.engine.trial import Violation, flag
 
 
 def require_whole_groups(seen: LaunchSeen, run: RunSeen, own: Round) -> None:
@@ -19,22 +19,29 @@ def require_whole_groups(seen: LaunchSeen, run: RunSeen, own: Round) -> None:
     most = math.ceil(recipe.prompts / multiple) * multiple if rounds_up else recipe.prompts
     if not recipe.prompts * size <= counts.total() <= most * size or any(count % size for count in counts.values()):
         expected = f"{plural(run.recipe.prompts, 'group')} of {size} ({seen.option('group_size')})"
-        raise Violation("the groups are not whole", expected=expected, got=runs(tuple(counts.values())), line=own.line)
+        summary, got, sizes = "the groups are not whole", runs(tuple(counts.values())), sorted(counts.values())
+        raise Violation(summary, kind="group-sizes", expected=expected, got=got, evidence=sizes, line=own.line)
 
 
 def require_distinct_noise(run: RunSeen, own: Round) -> None:
     so_far = run.rounds[: own.number + 1]
     seeds = tuple(seed for earlier in so_far for served in earlier.served for seed in served.request.seeds)
     if len(set(seeds)) < len(seeds):
-        expected = "a seed of its own for each"
-        raise Violation("samples share their noise", expected=expected, got=f"seeds {runs(seeds)}", line=own.line)
+        raise Violation(
+            "samples share their noise",
+            kind="shared-noise",
+            expected="a seed of its own for each",
+            got=f"seeds {runs(seeds)}",
+            evidence=sorted(Counter(seeds).values()),
+            line=own.line,
+        )
 
 
 def require_turns(seen: LaunchSeen, run: RunSeen, own: Round) -> None:
     drawn = Counter(sample.prompt for earlier in run.rounds[: own.number + 1] for sample in earlier.seen.samples)
     if strange := drawn.keys() - set(seen.prompts):
-        expected = "a prompt as it was given"
-        raise Violation("a prompt is none of the set's", expected=expected, got=repr(min(strange)), line=own.line)
+        summary, expected, got = "a prompt is none of the set's", "a prompt as it was given", repr(min(strange))
+        flag(Violation(summary, kind="strange-prompt", expected=expected, got=got, evidence=strange, line=own.line))
     uses = {prompt: drawn[prompt] // run.recipe.group_size for prompt in seen.prompts}
     now, order = {sample.prompt for sample in own.seen.samples}, run.declared.policy(Launch).prompt_order
     repeats_early = {
@@ -47,4 +54,4 @@ def require_turns(seen: LaunchSeen, run: RunSeen, own: Round) -> None:
     if repeats_early[order]:
         summary = "prompts come again before the others have had their turn"
         got = f"uses by prompt {runs(tuple(uses.values()))}"
-        raise Violation(summary, expected=f"the order {order}", got=got, line=own.line)
+        raise Violation(summary, kind="turns", expected=f"the order {order}", got=got, evidence=uses, line=own.line)

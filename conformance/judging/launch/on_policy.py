@@ -12,7 +12,7 @@ from trainconform.contract.launches import Round, RunSeen, TextLength
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, pairs_of
 from trainconform.fixtures import oracle
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.engine.trial import Violation, flag
 from trainconform.fixtures.families import diffusion
 from trainconform.fixtures.families.base import dtype_of
 from trainconform.reference import sde
@@ -52,7 +52,8 @@ def require_whole_texts(texts: Iterable[TextLength]) -> None:
     for tokens, tokens_seen, line in texts:
         if tokens_seen < tokens:
             summary = "the model is given less of a text than the sampler"
-            raise Violation(summary, expected=f"{tokens} tokens", got=tokens_seen, line=line)
+            evidence, expected = (tokens, tokens_seen), f"{tokens} tokens"
+            flag(Violation(summary, kind="cut-text", expected=expected, got=tokens_seen, evidence=evidence, line=line))
 
 
 class FirstForwards:
@@ -83,6 +84,17 @@ class FirstForwards:
         margin = tolerance.MARGINS[run.recipe.precision]
         self.comparison = tolerance.compare(self.got, exact, rounded, margin, against=self.sampled, least_scale=1)
 
+    def violation(self, drift: float) -> Violation:
+        pair, row, ratio = self._furthest()
+        cause = "; ".join(self.differences(pair)) or "its inputs are the sampler's, so the weights or settings differ"
+        blame = f"pair {pair} on rank {row.forward.rank} has the ratio {ratio:.6g}: {cause}"
+        violation = self.comparison.violation("the first ratios are not 1", blame, kind="first-ratios")
+        violation.line = row.forward.line
+        if deviation := self.comparison.evidence(drift):
+            # Sorted, since the pairs' numbers follow the order in which requests arrive.
+            violation.evidence = deviation._replace(values=torch.as_tensor(deviation.values).sort().values)
+        return violation
+
     def _log_prob(self, number: int) -> torch.Tensor:
         (rollout, step), negative = self._pairs[number], self._negatives.get(number)
         network, positive = self._scorer.network(rollout, step), self._positives[number].velocity
@@ -90,7 +102,7 @@ class FirstForwards:
         mean, std, _ = self._scorer.transition(rollout, step, v)
         return sde.log_prob(rollout.latents[step + 1].double(), mean, std, self._scorer.sde)
 
-    def furthest(self) -> tuple[int, Row, float]:
+    def _furthest(self) -> tuple[int, Row, float]:
         """The pair whose ratio is furthest from 1, its row, and that ratio."""
         difference = (self.got - self.sampled).nan_to_num(torch.inf)
         place = int(difference.abs().argmax())

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import NamedTuple
 
+from trainconform.conformance.judging.tolerance import DRIFTS
 from trainconform.contract.launches import Round, RunSeen, Update
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Line, Step
 from trainconform.contract.policies import Sde
 from trainconform.contract.recipe import Dynamics, Recipe, Sampling
+from trainconform.fixtures.engine.evidence import Deviation
 from trainconform.fixtures.families.base import dtype_of
 from trainconform.reference.model import merged, without_lora
 from trainconform.reference.update import AdamW
@@ -28,6 +30,8 @@ class Reached(NamedTuple):
     expected: object
     got: object
     line: Line | None = None
+    evidence: object = None
+    """What a pin holds of it, where `got` is a sentence that may be reworded."""
 
     @property
     def holds(self) -> bool:
@@ -58,9 +62,10 @@ def sampler(run: RunSeen, own: Round) -> Iterator[Reached]:
 def window(recipe: Recipe, steps: list[int], line: Line | None) -> Iterator[Reached]:
     """Of the steps that draw noise. Those that are not trained on need not."""
     if not recipe.pairs_per_sample - recipe.skipped_last <= len(set(steps)) == len(steps) <= recipe.pairs_per_sample:
-        yield Reached("sde_window", "the sampler", f"{recipe.pairs_per_sample} steps", f"steps {steps}", line)
+        yield Reached("sde_window", "the sampler", f"{recipe.pairs_per_sample} steps", f"steps {steps}", line, steps)
     if recipe.sde_candidates is not None and not set(steps) <= set(recipe.sde_candidates):
-        yield Reached("sde_candidates", "the sampler", f"among {list(recipe.sde_candidates)}", f"steps {steps}", line)
+        expected = f"among {list(recipe.sde_candidates)}"
+        yield Reached("sde_candidates", "the sampler", expected, f"steps {steps}", line, steps)
 
 
 def lora(run: RunSeen, step: Step, update: Update) -> Iterator[Reached]:
@@ -75,18 +80,18 @@ def lora(run: RunSeen, step: Step, update: Update) -> Iterator[Reached]:
     if recipe.lora_rank and recipe.lora_targets is not None:
         wanted = {layer for layer in layers if layer.endswith(tuple(f".{own}" for own in recipe.lora_targets))}
         for layer in sorted(wanted ^ downs.keys()):
-            yield Reached(
-                "lora_targets", place, f"{layer} {'with' if layer in wanted else 'without'} LoRA", "it is not"
-            )
+            expected = f"{layer} {'with' if layer in wanted else 'without'} LoRA"
+            yield Reached("lora_targets", place, expected, "it is not", evidence=layer)
     if recipe.lora_rank:
         for name in sorted(set(step.weights.trainable) ^ (tensors.keys() - without_lora(tensors).keys())):
-            yield Reached("lora_rank", place, "LoRA's weights are trained, and no others", f"not so for {name}")
+            expected = "LoRA's weights are trained, and no others"
+            yield Reached("lora_rank", place, expected, f"not so for {name}", evidence=name)
 
 
 def optimizer(run: RunSeen, update: Update) -> Iterator[Reached]:
     recipe, place, line = run.recipe, "the optimizer", update.line
     for name in sorted(update.left_out):
-        yield Reached("optimizer", place, "it holds every trainable weight", f"it lacks {name}", line)
+        yield Reached("optimizer", place, "it holds every trainable weight", f"it lacks {name}", line, name)
     for group in update.groups:
         decouples = update.optimizer == "AdamW" or group.get("decoupled_weight_decay") or not group.get("weight_decay")
         beta1, beta2 = group.get("betas", (None, None))
@@ -136,7 +141,12 @@ def _largest_change(expected: dict[str, torch.Tensor], got: dict[str, torch.Tens
     )
 
 
-def weights_off_course(run: RunSeen) -> Iterator[tuple[Round, Reached]]:
+def _size(change: float, rounding: float) -> object:
+    """As a pin's evidence. Which weight is furthest off is none, since Adam moves many of them equally far."""
+    return Deviation([change], rounding, DRIFTS["fp32"]) if change < 1e30 else math.inf
+
+
+def weights_off_course(run: RunSeen) -> Iterator[tuple[Round, int, Reached]]:
     """In fp32, the weights start as the checkpoint's, and then move by AdamW's steps and by nothing else."""
     states: dict[str, AdamW] = defaultdict(AdamW)
     last = None
@@ -152,10 +162,8 @@ def weights_off_course(run: RunSeen) -> Iterator[tuple[Round, Reached]]:
                 )
                 course = "as the step before left them"
             if change > 1e-5:
-                yield (
-                    own,
-                    Reached("weights", "the model", course, f"before step {number}, {name} is off by {change:.2g}"),
-                )
+                got = f"before step {number}, {name} is off by {change:.2g}"
+                yield own, number, Reached("weights", "the model", course, got, evidence=_size(change, 1e-5))
             last = dict(update.after.tensors)
             if run.recipe.optimizer == "adamw" and len(update.groups) == 1 and not update.skipped:
                 lr, betas, eps, decay = (update.groups[0][key] for key in _ADAM_SETTINGS)
@@ -168,6 +176,7 @@ def weights_off_course(run: RunSeen) -> Iterator[tuple[Round, Reached]]:
                             weight, gradient.view_as(weight), float(lr), betas, eps, decay
                         )
                 change, name = _largest_change(expected, last)
-                if change > 0.01 * float(lr) + 1e-6:
+                if change > (rounding := 0.01 * float(lr) + 1e-6):
                     got = f"step {number} leaves {name} off by {change / float(lr or 1):.2g} learning rates"
-                    yield own, Reached("optimizer", "the update", "AdamW's, on the gradients so far", got, update.line)
+                    course, evidence = "AdamW's, on the gradients so far", _size(change, rounding)
+                    yield own, number, Reached("optimizer", "the update", course, got, update.line, evidence)

@@ -13,7 +13,8 @@ from trainconform.contract.launches import Drawn, Round, RunSeen
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, pairs_of
 from trainconform.fixtures import oracle
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.engine.evidence import Deviation
+from trainconform.fixtures.engine.trial import Violation, flag
 from trainconform.fixtures.families import diffusion
 from trainconform.fixtures.families.base import dtype_of
 from trainconform.reference import sde
@@ -37,17 +38,19 @@ def require_distinct_noise(run: RunSeen, own: Round) -> None:
     draws = [*own.drawn, *earlier]
     firsts = torch.stack([(one.noise if len(one.noise) else one.latents)[0].flatten().double() for one in draws])
     apart = torch.cdist(firsts[: len(own.drawn)], firsts).fill_diagonal_(math.inf) / math.sqrt(firsts.shape[1])
-    for one, other in (apart < _SAME_NOISE).nonzero().tolist():
+    if alike := (apart < _SAME_NOISE).nonzero().tolist():
+        (one, other), summary, expected = alike[0], "samples share their noise", "noise of its own for each"
         when = "" if other < len(own.drawn) else " in an earlier rollout"
         got = f"sample {one} on rank {draws[one].rank} has the noise of one on rank {draws[other].rank}{when}"
-        raise Violation("samples share their noise", expected="noise of its own for each", got=got, line=own.line)
+        raise Violation(summary, kind="shared-noise", expected=expected, got=got, evidence=alike, line=own.line)
 
 
 def require_own_prompts(own: Round) -> None:
     for number, (sample, drawn) in enumerate(zip(own.seen.samples, own.drawn, strict=True)):
         if drawn.rewarded_as != sample.prompt:
             summary = f"sample {number} is not given to the reward model with its prompt"
-            raise Violation(summary, expected=repr(sample.prompt), got=repr(drawn.rewarded_as), line=own.line)
+            expected, got, evidence = repr(sample.prompt), repr(drawn.rewarded_as), (number, drawn.rewarded_as)
+            flag(Violation(summary, kind="reward-prompt", expected=expected, got=got, evidence=evidence, line=own.line))
 
 
 def reached(run: RunSeen, own: Round) -> Iterator[Reached]:
@@ -56,10 +59,10 @@ def reached(run: RunSeen, own: Round) -> Iterator[Reached]:
         yield Reached("denoising_steps", place, recipe.denoising_steps, len(drawn.latents), drawn.line)
         for step, (time, given) in enumerate(zip(drawn.scheduled.tolist(), sample.timesteps.tolist(), strict=True)):
             if abs(given - time) > _TIME_ROUNDING * time + 1:
-                yield Reached("timesteps", "the model", f"{time:g}", f"{given:g}", drawn.line)
+                yield Reached("timesteps", "the model", f"{time:g}", f"{given:g}", drawn.line, (step, given))
             ways = "with one text", "with a negative text too"
             is_guided = scorer.guides(scorer.network(sample, step))
-            yield Reached("guidance_scale", place, ways[is_guided], ways[step in drawn.negative], drawn.line)
+            yield Reached("guidance_scale", place, ways[is_guided], ways[step in drawn.negative], drawn.line, step)
         if recipe.algorithm == "grpo":
             yield from window(recipe, sample.steps or [], drawn.line)
     by_step: dict[int, list[torch.Tensor]] = {}
@@ -72,8 +75,9 @@ def reached(run: RunSeen, own: Round) -> Iterator[Reached]:
         for where, noises in [("its steps", everywhere), *((f"step {step}", own) for step, own in by_step.items())]:
             spread, count = torch.cat(noises).square().mean().sqrt().item(), sum(map(len, noises))
             if not abs(spread - 1) <= _CHANCE / math.sqrt(2 * count):
-                got = f"in {where} they lie {spread:.2f} from it"
-                yield Reached("noise_level", place, "latents 1 standard deviation from the step's mean", got, own.line)
+                expected, got = "latents 1 standard deviation from the step's mean", f"{spread:.2f} from it"
+                evidence = Deviation([spread - 1], 1e-3) if math.isfinite(spread) else spread
+                yield Reached("noise_level", place, expected, f"in {where} they lie {got}", own.line, evidence)
 
 
 def require_the_trainers_weights(run: RunSeen, own: Round) -> None:
@@ -88,7 +92,10 @@ def require_the_trainers_weights(run: RunSeen, own: Round) -> None:
     comparison = tolerance.compare(sampled, exact, rounded, tolerance.MARGINS[run.recipe.precision], least_scale=1)
     if not comparison.holds:
         cause = "it has other weights, as an EMA's or the base model's, or gives the model other settings"
-        violation = comparison.violation("the sampler's forwards are not those of the model that is trained", cause)
+        summary = "the sampler's forwards are not those of the model that is trained"
+        violation = comparison.violation(
+            summary, cause, kind="other-weights", drift=tolerance.DRIFTS[run.recipe.precision]
+        )
         violation.line = own.line
         raise violation
 
@@ -107,6 +114,12 @@ def _ratios(forward: Forward) -> Iterator[tuple[int, int, float]]:
         for place, log_ratio in zip(places, forward.log_ratios.tolist(), strict=True):
             if (pair := forward.rows[place]) is not None:
                 yield place, pair, log_ratio
+
+
+def _size_of(log_ratios: list[float], noise: float) -> Deviation | None:
+    """As a pin's evidence. Where rounding is the fault, each ratio is chance, and only their size comes again."""
+    size = math.hypot(*log_ratios) / math.sqrt(len(log_ratios))
+    return Deviation([size], tolerance.FP32.multiple * noise, drift=0.5) if math.isfinite(size) else None
 
 
 def require_stored_log_probs(run: RunSeen, own: Round) -> bool:
@@ -128,6 +141,8 @@ def require_stored_log_probs(run: RunSeen, own: Round) -> bool:
         if not abs(log_ratio) <= tolerance.FP32.multiple * noise:
             raise Violation(
                 "the stored log-prob is not that of the stored latent",
+                kind="stored-log-prob",
+                evidence=_size_of(list(log_ratios.values()), noise),
                 expected=f"a first ratio within {tolerance.FP32.multiple * noise:.2g} of 1",
                 got=f"{math.exp(min(log_ratio, 700)):.6g} for pair {pair}",
                 blame="the latent was rounded after it was scored, or the sampler and the loop score it differently",

@@ -24,7 +24,8 @@ _OFF_POLICY = ("clip_range", "clip_range_high", "dual_clip")
 
 def require_an_end(seen: RecipeSeen) -> None:
     if isinstance(seen.outcome, Raised):
-        raise Violation("the launch does not finish its first batch", got=seen.outcome, line=seen.outcome.line)
+        summary = "the launch does not finish its first batch"
+        raise Violation(summary, kind="dies", got=seen.outcome, line=seen.outcome.line)
 
 
 def _update(seen: RecipeSeen) -> Update:
@@ -35,8 +36,8 @@ def _update(seen: RecipeSeen) -> Update:
 
 def require_no_deadlock(seen: RecipeSeen) -> None:
     if isinstance(raised := seen.outcome, Raised) and raised.kind == "a deadlock":
-        expected = "every rank in the same collective"
-        raise Violation(f"deadlock at {raised.message}", expected=expected, got="a job that hangs", line=raised.line)
+        summary, expected = f"deadlock at {raised.message}", "every rank in the same collective"
+        raise Violation(summary, kind="deadlock", expected=expected, got="a job that hangs", line=raised.line)
     _update(seen)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen
-from trainconform.fixtures.engine.trial import NotReached, Violation
+from trainconform.fixtures.engine.trial import NotReached, Violation, part
 from trainconform.fixtures.probes.paths import Stage, path_of
 
 
@@ -27,9 +27,12 @@ def rounds(seen: LaunchSeen, *, with_nan_reward: bool = False) -> Iterator[tuple
 
 @contextmanager
 def within(seen: LaunchSeen, run: RunSeen, own: Round | None, stage: Stage) -> Iterator[None]:
-    try:
-        yield
-    except Violation as violation:
+    """A `part` of a launch. A pin knows the run by its field of `seen`, since its name is for people to read."""
+
+    def locate(violation: Violation) -> None:
         violation.summary += f" ({run.name}{'' if own is None else f', rollout {own.number}'})"
         violation.figures = [path_of(seen, (run, own, stage)), *violation.figures]
-        raise
+
+    role = next((name for name, value in vars(seen).items() if value is run), "")
+    with part(role, own and own.number, amend=locate):
+        yield

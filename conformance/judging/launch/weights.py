@@ -4,32 +4,47 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from trainconform.conformance.judging import tolerance
 from trainconform.contract.lazy import torch
 from trainconform.contract.recipe import Precision
+from trainconform.fixtures.engine.evidence import Deviation
 
 # Of a tensor's largest value. Weights may travel in the forward's dtype, and LoRA may be merged in it.
 _ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 2e-2}
 
 
+class Furthest(NamedTuple):
+    name: str
+    error: float
+    evidence: object
+    """Of all the weights, for a pin."""
+
+    def __str__(self) -> str:
+        return f"{self.name} is off by {self.error:.2g}"
+
+
 def furthest_weight(
     got: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], precision: Precision
-) -> tuple[str, float] | None:
+) -> Furthest | None:
     """The one that is furthest off, and by how much. None where all are within rounding."""
 
     def error(name: str) -> float:
         if name not in got or got[name].shape != expected[name].shape:
             return math.inf
-        return float((got[name].double() - expected[name]).abs().max().nan_to_num(math.inf))
+        return float((got[name].double() - expected[name]).abs().max().nan_to_num(math.inf, math.inf))
 
     errors = {name: error(name) for name in expected}
     wrong = [
         name for name, own in expected.items() if errors[name] > _ROUNDING[precision] * max(1.0, float(own.abs().max()))
     ]
-    return max(((name, errors[name]) for name in wrong), key=lambda own: own[1], default=None)
-
-
-def relative_difference(got: torch.Tensor, expected: torch.Tensor) -> float:
-    if got.shape != expected.shape:
-        return math.inf
-    return float(((got - expected).norm() / expected.norm().clamp(min=1e-30)).nan_to_num(math.inf))
+    if not wrong:
+        return None
+    furthest = max(wrong, key=errors.__getitem__)
+    if math.isinf(errors[furthest]):
+        return Furthest(furthest, math.inf, {name for name in wrong if math.isinf(errors[name])})
+    mine, right = (torch.cat([side[name].double().flatten() for name in sorted(expected)]) for side in (got, expected))
+    values = (mine - right) / right.norm()
+    evidence = Deviation(values, _ROUNDING[precision], tolerance.DRIFTS[precision], precision != "fp32")
+    return Furthest(furthest, errors[furthest], evidence)

@@ -12,14 +12,14 @@ from trainconform.reference.objectives.tokens import entropy, kl, surrogate
 from trainconform.reference.objectives.tokens.scored import ScoredTokens
 
 Term = Callable[[ScoredTokens, TokenRecipe, policies.Objective], "torch.Tensor"]
-ENTROPY = "the entropy bonus"
+KL, ENTROPY = "KL", "the entropy bonus"
 
 
 def terms(recipe: TokenRecipe) -> dict[str, Term]:
     """Those that are switched on, by the name that blame gives them."""
     on: dict[str, Term] = {POLICY: surrogate.loss}
     if recipe.kl_beta:
-        on["KL"] = kl.loss
+        on[KL] = kl.loss
     if recipe.entropy_bonus:
         on[ENTROPY] = entropy.loss
     return on

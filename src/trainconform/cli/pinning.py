@@ -54,7 +54,9 @@ def _rewrite(file: SettingsFile, entries: dict[str, Known]) -> None:
     table = tomlkit.table()
     for key, (reason, pins) in entries.items():
         pinned = tomlkit.inline_table()
-        pinned.update(reason=reason, findings=pins or [])
+        findings = tomlkit.array()
+        findings.extend(pins or ())
+        pinned.update(reason=reason, findings=findings.multiline(len(findings) > 1))
         table[key] = reason if pins is None else pinned
     ours["known_failures" if "known_failures" in ours else "known-failures"] = table
     write_text(file.path, tomlkit.dumps(document))

@@ -137,7 +137,7 @@ class Certification:
             check.message = loaded.error
         else:
             probes = [self.order.replay.probe] if self.order.replay else [probe.name for probe in law.probes]
-            check, finding = conclude(law, device, [sweeps[name] for name in probes], known)
+            check, finding = conclude(law, device, [sweeps[name] for name in probes], known, strict=self.strict)
             if finding:
                 check.case_file = f"cases/{law.id}{'.cuda' * (device == 'cuda')}.json"
                 self.cases[check.case_file] = self._saved(check, finding)

@@ -1,0 +1,98 @@
+"""Whether a trainer's warnings announce a drop, and of how much. A warning excuses only what it announces."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_SINGLE = r"pairs?|samples?|rollouts?|sequences?|trajector(?:y|ies)|episodes?|transitions?|rows?|examples?|items?"
+_DATA = rf"(?:{_SINGLE}|(?:micro|mini)?batch(?:es)?|groups?|shards?|data|timesteps|remainder|leftovers?|tail|rest)"
+_REMOVES = (
+    r"(?:drop(?:s|ped|ping)?|(?:discard|trim|skip|ignor|omit|remov|exclud|truncat|filter)\w*|cut(?:s|ting)?"
+    r"|los(?:t|es?|ing)|(?:left|leav\w+) out|thr[oe]w\w* away|unused|untrained|(?:not|never) (?:be )?(?:train|us)\w+)"
+)
+_KEEPS = r"(?:keep\w*|kept|only (?:train|us)\w+|(?:train|us)\w+(?: on)? only)"
+_RAGGED = r"(?:divi(?:de[sd]?|sible)|uneven\w*|remainder|left ?over|multiple of|fills? no|not fi(?:ll|t))"
+# What else trainers skip, cut or ignore. Near such a word, "skipping" is not about the samples.
+_OTHER_SUBJECT = (
+    r"(?:wandb|tensorboard|log(?:s|ged|ging)?|metrics?|eval\w*|valid\w*|checkpoints?|sav(?:e|ed|ing)|upload\w*|dump\w*"
+    r"|cache\w*|prompts?|texts?|tokens?|captions?|responses?|lengths?|images?|frames?|keys?|columns?|fields?|options?"
+    r"|arg\w*|flags?|checks?|checksum|weights?|size|shuffl\w+|pad\w*)"
+)
+_PREPOSITION = r"(?:for|in|on|at|from|with|because|since|as)"
+_FEW_WORDS = rf"(?: (?!(?:{_OTHER_SUBJECT}|{_PREPOSITION}) )\w+){{0,5}}?"
+_FILLER = r"(?: (?:the|last|first|final|trailing|extra|remaining|some|them|of|\d+))*"
+_ANNOUNCES = re.compile(
+    "|".join(
+        [
+            # "Dropping the last 3 train pairs", "step 0 keeps 3 of 5 rollouts"
+            rf" (?:{_REMOVES}|{_KEEPS}){_FEW_WORDS} {_DATA} (?!{_OTHER_SUBJECT} )",
+            # "3 samples will be discarded"
+            rf" {_DATA}{_FEW_WORDS} {_REMOVES} (?!(?:the )?{_OTHER_SUBJECT} )",
+            # "10 pairs do not divide among 4 ranks", "batch size 10 is not divisible by 4"
+            rf" {_DATA}(?: size)?{_FEW_WORDS} {_RAGGED} | {_RAGGED}{_FEW_WORDS} (?:{_DATA}|split|ranks) ",
+            # "Dropping the last 3", with nothing else that could be dropped
+            rf"(?:^|\|){_FILLER} {_REMOVES}{_FILLER} (?:$|\||to )",
+        ]
+    )
+)
+_COUNT = re.compile(
+    rf" {_REMOVES}(?: [a-z]+){{0,2}} (?P<after>\d{{1,9}})(?: of \d+)?(?: [a-z]+){{0,2}}? (?P<unit>{_SINGLE}) "
+    r"(?!per |(?:\w+ )?(?:each|every) )"
+    rf"|(?<! of) (?P<before>\d{{1,9}})(?: [a-z]+)? (?P<noun>{_SINGLE})(?: (?:are|were|is|was|will|be))* {_REMOVES} "
+    r"(?:$|\||to )"
+)
+_LONGEST_READ = 2000
+
+
+class Announcement(NamedTuple):
+    text: str
+    stated: int | None
+    """How many pairs or samples it says are dropped, if it does."""
+    in_pairs: bool
+
+
+def _words(warning: str) -> str:
+    """In lower case, each between spaces, and with a bar for the punctuation that ends a clause."""
+    text = warning[:_LONGEST_READ].lower().replace("(s)", "s").replace("n't", " not")
+    return f" {' '.join(re.findall(r'[a-z]+|[0-9]+|[|]', re.sub(r'[.,;:]( |$)', ' | ', text)))} "
+
+
+def _without_numbers(warning: str) -> str:
+    return re.sub(r"\d+", "", warning)
+
+
+def announcements(warnings: Iterable[str], *, usual: Iterable[str] = ()) -> list[Announcement]:
+    """Those that speak of dropping samples, and are not among the `usual` ones that came where nothing was dropped."""
+    found, templates = [], set(map(_without_numbers, usual))
+    for warning in warnings:
+        if _without_numbers(warning) not in templates and _ANNOUNCES.search(words := _words(warning)):
+            count = _COUNT.search(words)
+            stated = int(count["after"] or count["before"]) if count else None
+            in_pairs = bool(count and (count["unit"] or count["noun"]).startswith("pair"))
+            found.append(Announcement(warning, stated, in_pairs))
+    return found
+
+
+def is_announced(
+    lost: int, heard: Iterable[Announcement], *, remainder: int, pairs_per_sample: int = 1, ranks: int = 1
+) -> bool:
+    """Whether the warnings answer for `lost` pairs, where dividing the batch leaves `remainder` over.
+
+    One that gives no count announces the remainder and no more. Counts must cover what was lost, and beyond the
+    remainder they must be exact. Within it, one rank may speak for all `ranks`.
+    """
+    heard = list(heard)
+    if lost <= remainder and any(announcement.stated is None for announcement in heard):
+        return True
+    # Some trainers call a pair a sample.
+    for size in {1, pairs_per_sample}:
+        counts = [(stated or 0) * (1 if in_pairs else size) for _, stated, in_pairs in heard]
+        if lost in (sum(counts), *counts) or lost <= min(remainder, ranks * sum(counts)):
+            return True
+    return False
+
+
+def told(warnings: Iterable[str]) -> str:
+    """For a violation, so that a trainer whose warning was not understood can see why."""
+    first = next(iter(warnings), None)
+    return "no warning" if first is None else f"no warning that announces as much, but only such as {first!r}"
