@@ -26,6 +26,8 @@ rank, ranks, device = accelerator.process_index, accelerator.num_processes, acce
 torch.manual_seed(rank)
 pipeline = StableDiffusion3Pipeline.from_pretrained(args.model).to(device)
 lora = get_peft_model(pipeline.transformer, LoraConfig(r=4, lora_alpha=8, target_modules=["to_q", "to_v"]))
+if accelerator.state.deepspeed_plugin:
+    accelerator.state.deepspeed_plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = args.batch
 model, optimizer = accelerator.prepare(lora, torch.optim.AdamW(lora.parameters(), lr=args.lr))
 pipeline.scheduler.set_timesteps(args.steps, device)
 stored_as = {"bf16": torch.bfloat16, "no": torch.float32}[args.precision]
@@ -69,6 +71,8 @@ for iteration in range(args.iterations):
             log_prob = transition(latents[step], step, text).log_prob(latents[step + 1]).mean((1, 2, 3))
             ratio = torch.exp(log_prob - log_probs[step])
             loss = -torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - args.clip, 1 + args.clip))
+            # DeepSpeed takes its step inside the backward pass for which this is set.
+            accelerator.sync_gradients = latents is batches[-1][1] and step == args.steps - 1
             accelerator.backward(loss.mean() / (len(batches) * args.steps))
     optimizer.step()
     optimizer.zero_grad()

@@ -51,6 +51,8 @@ def sampler(run: RunSeen, own: Round) -> Iterator[Reached]:
         for setting in (*(field.name for field in fields(Dynamics)), *stated):
             yield Reached(setting, place, getattr(recipe, setting), getattr(request, setting), line)
         yield Reached("sde.kernel", place, policy.kernel, request.kernel, line)
+        if request.variance:
+            yield Reached("sde.variance", place, "in" if policy.divides else "out", request.variance, line)
         if policy.kernel != "cps":
             yield Reached("sde.constant", place, policy.constant, request.constant, line)
         if recipe.request_size:
@@ -90,6 +92,8 @@ def lora(run: RunSeen, step: Step, update: Update) -> Iterator[Reached]:
 
 def optimizer(run: RunSeen, update: Update) -> Iterator[Reached]:
     recipe, place, line = run.recipe, "the optimizer", update.line
+    for setting, config, asked, got in update.overruled:
+        yield Reached(setting, config, asked, got, line)
     for name in sorted(update.left_out):
         yield Reached("optimizer", place, "it holds every trainable weight", f"it lacks {name}", line, name)
     for group in update.groups:
@@ -117,6 +121,17 @@ def _computed_in(output: torch.Tensor, wanted: torch.dtype) -> torch.dtype:
     return wanted if output.dtype == torch.float32 and values.to(wanted).float().equal(values) else output.dtype
 
 
+def _master_weights(recipe: Recipe, step: Step) -> list[torch.Tensor]:
+    """Those that show the master dtype. A frozen weight needs no master copy, and may be narrower."""
+    tensors = step.weights.tensors
+    is_wider = dtype_of(recipe.master_precision or "fp32").itemsize > dtype_of(recipe.precision).itemsize
+    frozen_may_differ = (
+        recipe.master_precision != recipe.precision if recipe.casts_frozen else is_wider and not recipe.lora_rank
+    )
+    # peft keeps LoRA's weights, and diffusers some layers, in fp32 whatever it is asked, so otherwise all count.
+    return [tensors[name] for name in (step.weights.trainable if frozen_may_differ else tensors)]
+
+
 def forwards(run: RunSeen, step: Step) -> Iterator[Reached]:
     recipe = run.recipe
     yield Reached("ranks", "the process group", recipe.ranks, run.ranks)
@@ -129,9 +144,7 @@ def forwards(run: RunSeen, step: Step) -> Iterator[Reached]:
     if recipe.reduce_precision:
         yield from (Reached("reduce_precision", "FSDP", recipe.reduce_precision, own) for own in run.reduce_precisions)
     if recipe.master_precision:
-        # peft keeps LoRA's weights, and diffusers some layers, in fp32 whatever it is asked.
-        dtypes = {own.dtype for own in step.weights.tensors.values()}
-        narrowest = min(dtypes, key=lambda dtype: dtype.itemsize)
+        narrowest = min((weight.dtype for weight in _master_weights(recipe, step)), key=lambda dtype: dtype.itemsize)
         yield Reached("master_precision", "the weights", dtype_of(recipe.master_precision), narrowest)
 
 

@@ -60,6 +60,15 @@ class Drawn(NamedTuple):
     line: Line | None
 
 
+class Overruled(NamedTuple):
+    """A setting that the real job takes from a config of its backend, and not from the launch's options."""
+
+    setting: str
+    place: str
+    asked: object
+    got: object
+
+
 class Update(NamedTuple):
     """What the optimizer made of one step."""
 
@@ -75,6 +84,7 @@ class Update(NamedTuple):
     skipped: bool
     """By a loss scaler, which had found an overflow."""
     line: Line | None
+    overruled: Sequence[Overruled] = ()
 
 
 @dataclass(frozen=True)

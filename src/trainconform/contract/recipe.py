@@ -137,7 +137,7 @@ class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
     @property
     def accumulation(self) -> int:
         """How many of them make one step."""
-        return (self.micro_batches - self.leaves_remainder) // self.steps
+        return (self.micro_batches - self.leaves_remainder) // max(1, self.steps)
 
     @property
     def lora_scale(self) -> float:

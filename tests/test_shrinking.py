@@ -1,0 +1,74 @@
+"""A shrunk launch is broken if the real one is, and only then."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.commands import checkout, trainconform
+from trainconform.contract.policies import Launch
+from trainconform.contract.recipe import Recipe
+from trainconform.fixtures.observe.launch import planning
+
+REAL = Recipe(ranks=8, prompts=16, group_size=12, denoising_steps=20)
+
+
+def shrunk(**fields):
+    return planning.shrunk_with_its_sampler(replace(REAL, **fields), 2, Launch(), thorough=False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "steps"),
+    [
+        ({}, 5),
+        ({"sde_candidates": (1, 2, 3, 4, 5)}, 7),
+        ({"sde_candidates": (19,)}, 20),
+        ({"sde_candidates": (25,)}, 20),
+        ({"skipped_last": 6}, 7),
+        ({"skipped_last": 1, "trained_steps": 11}, 5),
+        ({"skipped_last": 1, "trained_steps": 2}, 11),
+        ({"skipped_last": 1, "trained_steps": 0}, 20),
+        ({"skipped_last": 1, "trained_steps": 20}, 20),
+    ],
+)
+def test_the_denoising_steps_stay_enough_for_the_options_that_refer_to_them(fields, steps):
+    assert shrunk(**fields).denoising_steps == steps
+
+
+@pytest.mark.parametrize("accumulation", [5, 7, 12, 13, 24])
+def test_micro_batches_are_left_over_only_if_they_are_in_the_real_job(accumulation):
+    steps, remainder = divmod(24, accumulation)
+    small = shrunk(steps=steps, leaves_remainder=remainder > 0)
+    small_steps, small_remainder = divmod(small.micro_batches, small.accumulation)
+    assert (small_steps, small_remainder > 0) == (steps, remainder > 0)
+
+
+def test_a_size_that_fills_no_whole_token_stays_so():
+    small = shrunk(height=720, width=520, frames=18)
+    assert (small.height, small.width, small.frames) == (32, 40, 6)
+
+
+def test_a_negative_learning_rate_is_not_mended():
+    assert shrunk(learning_rate=-1e-5).learning_rate == -1e-5
+
+
+@pytest.mark.parametrize(("real", "small"), [(8, 2), (1, 1), (5, 3)])
+def test_the_last_request_of_a_group_is_short_only_if_it_is_in_the_real_job(real, small):
+    recipe = Recipe(prompts=8, group_size=16, request_size=real)
+    assert planning.shrunk(recipe, 2, thorough=False).request_size == small
+
+
+def launched(name, launch, cwd):
+    options = "--select", "launch", "--effort", "quick", "-n", "1"
+    return trainconform("run", "--source", checkout(name), "--launch", launch, *options, cwd=cwd)
+
+
+def test_flow_factorys_sde_steps_fit_under_an_objective_without_an_oracle(tmp_path):
+    launch = "examples/grpo/lora/sd3_5/default.yaml --train.trainer_type grpo-guard"
+    done = launched("Flow-Factory-a0b2bc5", launch, tmp_path)
+    assert done.status == 0 and "launch.runs" in done.ids("passed"), done
+
+
+def test_dance_grpos_accumulation_that_leaves_samples_over_is_not_evened_out(tmp_path):
+    launch = "scripts/finetune/finetune_flux_grpo.sh --gradient_accumulation_steps 5"
+    done = launched("DanceGRPO-15cc71d", launch, tmp_path)
+    assert "launch.trains-once" in done.ids("failed"), done
