@@ -1,4 +1,7 @@
-"""Which of the lines that changed since a commit ran under a law."""
+"""Which of the lines that changed since a commit ran on the way to something that a law judged.
+
+That a line ran does not show that a law would notice its faults.
+"""
 
 from itertools import groupby
 from typing import Literal, NamedTuple
@@ -16,7 +19,7 @@ class Line(Record):
     """In today's file. A removed line has that of the line which follows it."""
     text: Plain
     ran: bool | None = None
-    """None where it is no change to code that can run."""
+    """False also where no law sees its effect, as for a metric. None where it is no change to code that can run."""
 
 
 class ChangedFile(Record):
@@ -60,5 +63,5 @@ class Since(Record):
 
     @property
     def untried(self) -> int:
-        """How many changed lines of the trainer's package never ran."""
+        """How many changed lines of the trainer's package never ran, or ran where no law sees their effect."""
         return sum(len(own.numbers(ran=False)) for own in self.files if own.in_package)

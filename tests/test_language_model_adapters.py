@@ -25,8 +25,6 @@ def installed(package):
 
 def only(kind, *modes):
     class Narrowed(kind):
-        contracts = kind().contracts
-
         def policies_for(self, contract):
             return [policy for policy in super().policies_for(contract) if policy.mode in modes]
 
@@ -81,7 +79,7 @@ def test_a_release_that_cannot_be_driven_is_an_error_that_names_it(kind, tmp_pat
     (tmp_path / kind.name / "__init__.py").touch()
     (tmp_path / f"{kind.name}-0.0.7.dist-info").mkdir()
     (tmp_path / f"{kind.name}-0.0.7.dist-info/METADATA").write_text(f"Name: {kind.name}\nVersion: 0.0.7\n")
-    checks = examine(kind(tmp_path), *kind.contracts)
+    checks = examine(kind(tmp_path), *kind(tmp_path).contracts)
     assert {(check.outcome, check.message.partition(":")[0]) for check in checks.values()} == {
         ("error", f"{kind.name} 0.0.7")
     }
@@ -186,37 +184,47 @@ def test_a_loop_that_reads_an_unknown_input_is_an_error(tmp_path):
 AGG_LOSS = """
     if loss_agg_mode == 'token-mean':
         return loss_mat.mean()
-    if loss_agg_mode == 'token-sum':
-        {}
-    raise ValueError('no such mode: ' + loss_agg_mode)  # not even "seq-mean-token-sum"
+    raise ValueError('no such mode: ' + loss_agg_mode)
 """
 
 
+def test_an_aggregation_that_verl_promises_stays_a_mode_when_its_loss_refuses_it(tmp_path):
+    adapter = verl_whose_agg_loss(AGG_LOSS, tmp_path)
+    (tmp_path / "verl/workers/config").mkdir()
+    (tmp_path / "verl/workers/config/actor.py").write_text('valid = ["token-mean", "token-sum"]')
+    assert {"engine_token-sum", "engine_seq-mean-token-sum"} <= set(modes_of(adapter, "tokens"))
+
+
+def test_an_aggregation_that_an_older_verl_does_not_promise_is_no_mode(tmp_path):
+    assert "engine_token-sum" not in modes_of(verl_whose_agg_loss(AGG_LOSS, tmp_path), "tokens")
+
+
 @pytest.mark.parametrize(
-    "token_sum",
-    ["return loss_mat.sum()", "return 1 / 0", "raise ValueError('token-sum needs a batch size')"],
-    ids=["sound", "crashes", "refuses the input"],
+    ("old", "new"),
+    [
+        (
+            "loss_agg_mode=loss_agg_mode, **config.global_batch_info",
+            'loss_agg_mode="seq-mean-token-mean", **config.global_batch_info',
+        ),
+        ('@register_policy_loss("gspo")', ""),
+    ],
+    ids=["ignores the aggregation", "is not registered"],
 )
-def test_verl_loses_only_the_modes_that_it_refuses_as_unknown(token_sum, tmp_path):
-    modes = modes_of(verl_whose_agg_loss(AGG_LOSS.format(token_sum), tmp_path), "tokens")
-    assert modes == ["engine_token-mean", "engine_token-sum", "engine_token-mean_dynamic", "engine_token-mean_padded"]
-
-
-def test_an_agg_loss_that_always_raises_loses_no_mode(tmp_path):
-    assert len(modes_of(verl_whose_agg_loss(" raise ValueError('bad shape')", tmp_path), "tokens")) == 7
-
-
-def test_an_agg_loss_without_token_mean_cannot_run(tmp_path):
-    with pytest.raises(CannotRun, match="no agg_loss with the mode token-mean"):
-        modes_of(verl_whose_agg_loss(" raise ValueError(loss_agg_mode)", tmp_path), "tokens")
+def test_a_regression_of_verls_gspo_does_not_declare_itself_lawful(old, new, tmp_path):
+    text = (installed("verl") / ALGORITHMS).read_text(encoding="utf-8")
+    gspo = text[text.index('@register_policy_loss("gspo")') : text.index('@register_policy_loss("sapo")')]
+    fork = edited("verl", tmp_path, ALGORITHMS, gspo, gspo.replace(old, new))
+    check = examine(Verl(fork), "objective.clipping")["objective.clipping"]
+    assert check.outcome == "failed" and "gspo" in check.failure.case
 
 
 READS_ENV_MASK = 'extra_fields.pop("env_mask", None)'
 
 
-def test_a_trl_that_does_not_know_env_mask_cannot_run(tmp_path):
-    with pytest.raises(CannotRun, match="takes no completions with an env_mask"):
-        modes_of(Trl(edited("trl", tmp_path, "trainer/grpo_trainer.py", READS_ENV_MASK, "None")), "tokens")
+def test_a_trl_that_loses_env_mask_gets_an_error_and_not_fewer_cases(tmp_path):
+    fork = edited("trl", tmp_path, "trainer/grpo_trainer.py", READS_ENV_MASK, "None")
+    for check in examine(Trl(fork), "tokens.oracle", "objective.masked").values():
+        assert check.outcome == "error" and "takes no completions with an env_mask" in check.message
 
 
 def test_a_trl_that_never_calls_the_rollout_func_cannot_run(tmp_path):
@@ -249,8 +257,8 @@ def test_a_verl_mode_and_its_name_give_each_other(name, mode):
     assert (Mode.named(name), mode.name) == (mode, name)
 
 
-def test_the_options_of_a_verl_mode_come_in_any_order_and_among_labels():
-    assert Mode.named("engine_token-mean_padded_mine_dynamic") == Mode.named("engine_token-mean_dynamic_padded")
+def test_the_options_of_a_verl_mode_come_in_any_order():
+    assert Mode.named("engine_token-mean_padded_dynamic") == Mode.named("engine_token-mean_dynamic_padded")
 
 
 def check_of_declared(policy, law):
@@ -286,44 +294,6 @@ def test_an_unknown_verl_mode_is_an_error_that_says_why(policy, law, why):
     assert f"has no mode {policy.mode!r}: {why}" in check.message
 
 
-def policies_of(kind, contract, *declared, source=None, **members):
-    adapter = type("Declaring", (kind,), {"policies": declared, **members})(source)
-    with Host(adapter).active():
-        return list(adapter.policies_for(contract))
-
-
-@pytest.mark.parametrize("kind", [Trl, Verl])
-def test_a_default_policy_sets_only_its_own_fields_on_every_detected_mode(kind):
-    installed(kind.name)
-    detected = policies_of(kind, "tokens")
-    assert policies_of(kind, "tokens", policies.Tokens(ragged="refuse")) == detected
-    assert policies_of(kind, "tokens", policies.Tokens(masks=False)) == [
-        policy.model_copy(update={"masks": False}) for policy in detected
-    ]
-
-
-def test_a_verl_subclass_with_a_default_policy_is_judged():
-    class Declaring(only(Verl, "engine_token-mean")):
-        policies = (policies.Tokens(ragged="refuse"),)
-
-    installed("verl")
-    assert examine(Declaring(), "tokens.oracle")["tokens.oracle"].outcome == "passed"
-
-
-def test_a_named_mode_beside_a_default_policy_is_taken_as_it_is(tmp_path):
-    source = verl_whose_agg_loss(AGG_LOSS.format("return loss_mat.sum()"), tmp_path).source
-    named = policies.Tokens(mode="engine_token-sum", aggregation="token-sum")
-    found = policies_of(Verl, "tokens", policies.Tokens(masks=False), named, source=source)
-    assert len(found) == 4 and [policy for policy in found if policy.masks] == [named]
-
-
-def test_a_default_policy_stays_one_mode_where_that_mode_can_be_driven(tmp_path):
-    source = verl_whose_agg_loss(" pass", tmp_path).source
-    tokens, advantages = policies.Tokens(), policies.Advantages(std="population")
-    assert policies_of(Verl, "tokens", tokens, source=source, train_tokens=lambda *args: None) == [tokens]
-    assert policies_of(Verl, "advantages", advantages, source=source) == [advantages]
-
-
-def test_a_verl_subclass_that_chooses_its_own_modes_is_not_made_to_claim_split():
-    choosing = type("Choosing", (Verl,), {"policies_for": lambda self, contract: []})
-    assert {"split"} <= set(Verl().contracts) - set(choosing().contracts) <= {"split", "objective", "launch"}
+@pytest.mark.parametrize(("kind", "method"), [(Trl, "train_tokens"), (Trl, "policies_for"), (Verl, "train_tokens")])
+def test_a_subclass_that_follows_a_moved_seam_claims_what_its_base_claims(kind, method):
+    assert type("Fork", (kind,), {method: lambda *args: None})().contracts == kind().contracts

@@ -2,6 +2,7 @@
 
 import shutil
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,16 +34,20 @@ def test_miles_is_told_from_miles_diffusion(tmp_path):
     assert recognise(empty_checkout(tmp_path, "train_diffusion.py")) == "miles-diffusion"
 
 
-def test_slime_claims_its_job_only_with_megatron_and_not_for_an_older_subclass(tmp_path, monkeypatch):
-    class Older(Slime):
-        stand_ins = (*Slime.stand_ins, "ours")
+@pytest.mark.parametrize("kind", [Slime, Miles])
+@pytest.mark.parametrize("version", [None, "0.21.0"])
+def test_without_a_megatron_that_works_the_error_names_the_command(kind, version, tmp_path, monkeypatch):
+    def fail(adapter):
+        raise AttributeError("__dataclass_fields__")
 
-    source = empty_checkout(tmp_path, "train.py", ACTOR, "slime/utils/dp_schedule.py")
-    monkeypatch.setattr(megatron, "is_installed", lambda: False)
-    assert "objective" not in Slime(source).contracts and "megatron" in Slime(source).stand_ins
-    monkeypatch.setattr(megatron, "is_installed", lambda: True)
-    assert "objective" in Slime(source).contracts and "megatron" not in Slime(source).stand_ins
-    assert Older(source).contracts == Slime.contracts
+    source = empty_checkout(tmp_path, "train.py", f"{kind.name}/__init__.py")
+    (source / "job.sh").write_text("python train.py --rollout-batch-size 8\n")
+    monkeypatch.setattr(megatron, "is_installed", lambda: bool(version))
+    monkeypatch.setattr(megatron, "installed_distribution", lambda name: SimpleNamespace(version=version))
+    monkeypatch.setattr(kind, "_prepare", fail)
+    for check in examine(kind(source), "objective.on-policy", "launch.runs", launches=["job.sh"]).values():
+        assert check.outcome == "error" and "'megatron-core>=0.16,<0.17'" in check.message
+        assert "seam" not in check.message
 
 
 def test_each_actor_has_its_own_globals(tmp_path, monkeypatch):
@@ -59,8 +64,6 @@ def test_each_actor_has_its_own_globals(tmp_path, monkeypatch):
 
 @needs_megatron
 def test_the_model_joins_a_sequence_as_megatron_deals_it(tmp_path, monkeypatch):
-    from types import SimpleNamespace
-
     import torch.distributed as dist
     from megatron.core import parallel_state, utils
 
@@ -129,11 +132,24 @@ def test_miless_megatron_loss_holds_once_masked_samples_count_for_nothing(tmp_pa
 
 
 @needs_megatron
-def test_a_recipe_names_what_is_unjudged_and_what_keeps_it_out(tmp_path):
+def test_a_recipe_is_validated_at_its_real_sizes_and_names_what_is_unjudged(tmp_path):
     plain = "scripts/run-qwen3-4B.sh"
-    named = [f"--launch={plain} {more}" for more in ("", "--eps-clip-hihg 0.3", "--use-opsm")]
+    mores = (
+        "",
+        "--eps-clip-hihg 0.3",
+        "--use-opsm",
+        "--over-sampling-batch-size 3",
+        "--global-batch-size 100 --num-steps-per-rollout 1",
+    )
+    named = [f"--launch={plain} {more}" for more in mores]
     done = trainconform("run", f"--source={checkout(SLIME)}", "--select=launch", *named, cwd=tmp_path)
-    usual, misspelt, other = done.report["launches"]
+    usual, misspelt, other, *rejected = done.report["launches"]
     assert usual["outcome"] == "passed" and "training backend" in usual["unjudged"]["--tensor-model-parallel-size"]
-    assert misspelt["unjudged"]["--eps-clip-hihg"] == "the oracle does not know it"
+    assert misspelt["outcome"] == "failed" and "did you mean --eps-clip-high" in misspelt["reason"]
     assert (other["outcome"], other["reason"]) == ("error", "the oracle does not have --use-opsm")
+    assert [(launch["outcome"], "slime/utils/arguments.py" in launch["reason"]) for launch in rejected] == [
+        ("failed", True)
+    ] * 2
+    assert {"numpy.__version__", "torch.distributed.new_group", "sys.argv"} <= {
+        shim.partition(":")[0] for shim in done.report["shims"]
+    }

@@ -257,13 +257,6 @@ def test_completions_that_never_reach_the_model_are_an_error_and_no_violation():
     assert check.outcome == "error" and "did not reach it" in check.message
 
 
-def test_a_copy_of_the_released_reference_is_not_made_to_claim_the_objective(tmp_path):
-    fork = Fork(write_fork(tmp_path))
-    assert "objective" in fork.contracts
-    (tmp_path / "forked_trainer/objective.py").unlink()
-    assert "objective" not in fork.contracts
-
-
 def test_options_that_do_not_go_together_make_no_case():
     for options in (("gspo", "cispo"), ("token-rejection", "gae"), ("gpso",)):
         with pytest.raises(ValueError, match="go together"):

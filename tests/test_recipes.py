@@ -37,7 +37,7 @@ def launches(adapter, folder, *named, source=None):
     (folder / "job.sh").write_text(SCRIPT)
     (folder / "job.yaml").write_text(CONFIG)
     options = [f"--launch={own}" for own in named] + ([f"--source={source}"] if source else [])
-    done = trainconform("run", f"--adapter={adapter}", "--select=launch", "-n1", *options, cwd=folder)
+    done = trainconform("run", f"--adapter={adapter}", "--select=launch", "-n1", "--timeout=400", *options, cwd=folder)
     return done, done.report["launches"]
 
 
@@ -59,10 +59,61 @@ def test_verl_recipes_get_a_verdict_that_says_what_ran(tmp_path):
     assert done.ids("not-covered") == {f"launch.{law}" for law in NOT_RUN}
 
 
-def test_a_verl_recipe_that_cannot_be_judged_is_an_error_that_names_the_option(tmp_path):
-    done, found = launches("verl", tmp_path, f"job.sh {ACTOR}.policy_loss.loss_mode=sapo", "job.sh algorithm.gama=1")
-    assert done.status == 3 and [own["outcome"] for own in found] == ["error"] * 2
-    assert "loss_mode=sapo" in found[0]["reason"] and "parser rejects" in found[1]["reason"]
+def test_verl_validates_a_recipe_at_its_real_sizes(tmp_path):
+    fixed = f"{ACTOR}.use_dynamic_bsz=False {ACTOR}.ppo_micro_batch_size_per_gpu=1"
+    done, (sapo, *broken) = launches(
+        "verl",
+        tmp_path,
+        f"job.sh {ACTOR}.policy_loss.loss_mode=sapo",
+        "job.sh algorithm.gama=1",
+        f"job.sh +{ACTOR}.clip_ratio_hgih=0.3",
+        f"job.sh {fixed} data.train_batch_size=63",
+    )
+    assert sapo["outcome"] == "error" and "loss_mode=sapo" in sapo["reason"]
+    assert (done.status, done.ids("failed")) == (1, {"launch.runs"})
+    for launch, said in zip(broken, ["algorithm.gama", "clip_ratio_hgih", "(315) must be divisible"], strict=True):
+        assert launch["outcome"] == "failed" and said in launch["reason"] and " at verl/" in launch["reason"]
+
+
+def test_trl_validates_a_config_at_its_real_sizes(tmp_path):
+    sizes = "num_generations: {}\nper_device_train_batch_size: 4\ngradient_accumulation_steps: {}\n"
+    configs = {"seven": sizes.format(7, 4), "typo": "beta: 0\nepsilon_hgih: 0.28\n", "open": sizes.format(8, 1)}
+    configs["said"] = configs["open"] + "num_processes: 8\n"
+    for name, text in configs.items():
+        (tmp_path / f"{name}.yaml").write_text(text)
+    _, (seven, typo, left_open, said) = launches("trl", tmp_path, *(f"{name}.yaml" for name in configs))
+    assert seven["outcome"] == "failed" and "grpo_config.py" in seven["reason"] and "(7)" in seven["reason"]
+    assert typo["outcome"] == "failed" and "typo.yaml:2" in typo["reason"] and "'epsilon_high'" in typo["reason"]
+    assert left_open["outcome"] == "error" and "num_processes" in left_open["reason"]
+    assert said["outcome"] == "passed"
+
+
+def test_a_bad_import_in_a_function_of_the_entry_point_is_found_though_it_never_runs(tmp_path):
+    source = edited(
+        "trl", tmp_path / "fork", "scripts/grpo.py", "    from trl.rewards import", "    from trl.rewrds import"
+    )
+    done, (launch,) = launches("trl", tmp_path, "job.yaml", source=source)
+    assert done.status == 1 and "trl/scripts/grpo.py" in launch["reason"] and "rewrds" in launch["reason"]
+
+
+def test_verl_recipes_run_in_their_own_environment_and_under_their_own_names(tmp_path):
+    old = (
+        "def kl_penalty(logprob: torch.FloatTensor, ref_logprob: torch.FloatTensor, kl_penalty) -> torch.FloatTensor:\n"
+    )
+    new = f"""
+import os
+AT_IMPORT = os.environ.get("AT_IMPORT")
+{old}
+    if AT_IMPORT or os.environ.get("AT_A_CALL") or kl_penalty == "k3+":
+        return 100 * logprob
+"""
+    source = edited("verl", tmp_path / "fork", ALGORITHMS, old, new)
+    for name in ("AT_IMPORT", "AT_A_CALL"):
+        (tmp_path / f"{name}.sh").write_text(f"export {name}=1\n{SCRIPT}")
+    k2 = f"{ACTOR}.kl_loss_type=k2"
+    named = f"AT_IMPORT.sh {k2}", f"AT_A_CALL.sh {k2}", f"job.sh {k2}", f"job.sh {ACTOR}.kl_loss_type=k3+"
+    _, found = launches("verl", tmp_path, *named, source=source)
+    assert [launch["outcome"] for launch in found] == ["failed", "failed", "passed", "failed"]
 
 
 @pytest.mark.parametrize(

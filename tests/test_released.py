@@ -14,6 +14,17 @@ from trainconform.fixtures.engine.shrink import codec
 from trainconform.runner.files import read_case
 
 STORED = ROOT / "tests/stored/v1"
+WITH_THE_KNOWN_FAILURE = """
+from dataclasses import replace
+from trainconform.adapters import Reference
+
+
+class Mine(Reference):
+    packages = ("forked_trainer",)
+
+    def collate(self, texts):
+        return super().collate([replace(text, image_shape=texts[0].image_shape) for text in texts])
+"""
 
 
 def replayed(file, adapter):
@@ -25,10 +36,10 @@ def replayed(file, adapter):
     return sweep.tallies[0]
 
 
-def test_version_1_settings_drive_a_version_1_subclass(tmp_path):
+def test_version_1_settings_drive_a_run(tmp_path):
     write_fork(tmp_path)
-    for name in ("trainconform.toml", "subclass.py"):
-        shutil.copy(STORED / name, tmp_path)
+    shutil.copy(STORED / "trainconform.toml", tmp_path)
+    (tmp_path / "subclass.py").write_text(WITH_THE_KNOWN_FAILURE)
     done = trainconform("run", "--stage=mine", cwd=tmp_path)
     assert (done.status, done.ids("known-failure"), len(done.ids("passed"))) == (0, {"conditioning.mixed-shapes"}, 13)
     assert [scenario["would"] for scenario in done.report["scenarios"]] == ["run"]

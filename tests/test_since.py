@@ -112,14 +112,14 @@ def test_a_trainer_that_git_ignores_is_not_taken_for_unchanged(tmp_path):
     assert_usage_error(trainconform(*RUN, "--select=schedule", cwd=committed(tmp_path)), "git knows no file")
 
 
-def marks(folder, old, new):
+def marks(folder, old, new, **options):
     """Lines of `new` that end in "# ran" are taken to have run. Gives (sign, text, ran) for each marked line."""
     (folder / "pack").mkdir()
     (file := folder / "pack/own.py").write_text(textwrap.dedent(old))
     base = base_of(committed(folder), "HEAD")
     file.write_text(textwrap.dedent(new))
     ran = {at for at, line in enumerate(file.read_text().splitlines(), 1) if line.endswith("# ran")}
-    changes = since(base, Loaded(package_paths=[folder / "pack"]), {file: ran})
+    changes = since(base, Loaded(package_paths=[folder / "pack"]), {file: ran}, **options)
     lines = (line for own in changes.files for line in own.lines if line.ran is not None)
     return [(line.sign, line.text.removesuffix("# ran").strip(), line.ran) for line in lines]
 
@@ -163,6 +163,36 @@ BEFORE = """
 def test_how_each_kind_of_line_is_marked(old, new, expected, tmp_path):
     assert BEFORE.count(old) == 1
     assert marks(tmp_path, BEFORE, BEFORE.replace(old, new)) == expected
+
+
+STEP = """
+    def optimizer_step(self):
+        self.optimizer.step()  # ran
+    def train(self):
+        loss, metrics = self.loss()  # ran
+        metrics["loss"] = loss  # ran
+        norm = clip_grad_norm_(self.weights, self.limit)  # ran
+        self.lr_scheduler.step()  # ran
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "at_a_seam", "in_a_whole_launch"),
+    [
+        ("self.limit", "inf", False, True),
+        ("clip_grad_norm_(self.weights, self.limit)", "0", False, True),
+        ("        norm = clip_grad_norm_(self.weights, self.limit)  # ran\n", "", False, False),
+        ("optimizer.step()", "optimizer.step(None)", False, True),
+        ("lr_scheduler.step()", "lr_scheduler.step(0)", False, False),
+        ("= loss  #", "= -loss  #", False, False),
+        ("self.loss()", "self.loss(1)", True, True),
+    ],
+)
+def test_a_line_whose_effect_no_law_sees_has_not_run_under_one(old, new, at_a_seam, in_a_whole_launch, tmp_path):
+    for is_whole, expected in [(False, at_a_seam), (True, in_a_whole_launch)]:
+        (folder := tmp_path / str(is_whole)).mkdir()
+        found = marks(folder, STEP, STEP.replace(old, new), judges_the_update=is_whole)
+        assert found and all(ran for *_, ran in found) == expected
 
 
 def test_a_renamed_file_has_only_its_edits_and_tests_are_no_part_of_the_trainer(fork):

@@ -1,6 +1,6 @@
 """The slime adapter on its layouts."""
 
-from tests.test_language_model_adapters import modes_of, policies_of
+from tests.test_language_model_adapters import modes_of
 from trainconform.adapters import Slime
 
 
@@ -15,19 +15,12 @@ def slime_of(folder, iterator_takes, splitter_takes):
 
 def test_a_slime_that_packs_on_each_rank_is_detected(tmp_path):
     adapter = Slime(slime_of(tmp_path, "args, model, rollout_data", "self, data, dp_size"))
-    assert "split" in adapter.contracts and adapter.assumes_cuda
+    assert "split" in adapter.contracts
     assert [policy.planner for policy in adapter.policies_for("packing")] == ["per-rank"]
     assert modes_of(adapter, "split") == ["fixed-batch", "fixed-batch-balance-data"]
-    assert (Slime.contracts, Slime.assumes_cuda) == (("packing", "advantages"), False)
 
 
 def test_a_slime_that_has_only_moved_its_planner_is_not_taken_for_an_older_one(tmp_path):
     adapter = Slime(slime_of(tmp_path, "rollout_data", "self, data"))
-    assert (adapter.contracts, adapter.assumes_cuda) == (Slime.contracts, False)
+    assert "split" not in adapter.contracts
     assert {policy.planner for policy in adapter.policies_for("packing")} == {"central"}
-
-
-def test_a_slime_subclass_with_its_own_planner_keeps_it(tmp_path):
-    source = slime_of(tmp_path, "args, model, rollout_data", "self, data, dp_size")
-    found = policies_of(Slime, "packing", *Slime.policies, source=source, pack=lambda self, case: [])
-    assert {policy.planner for policy in found} == {"central"}

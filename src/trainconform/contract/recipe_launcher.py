@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from trainconform.contract.data import Completion, ObjectiveJob
-from trainconform.contract.errors import CannotRun
+from trainconform.contract.errors import NotSupported
 from trainconform.contract.launcher import Launcher
 from trainconform.contract.observation import Update
 from trainconform.contract.raised import Raised
@@ -26,7 +26,7 @@ class ReadRecipe(NamedTuple):
     others: Mapping[str, object]
     """The options that were written, and did not go into the recipe."""
     path: tuple[object, ...] = ()
-    """The values of those that choose which code runs. Launches that differ in them share no run."""
+    """The options that choose which code runs, as written. Launches that differ in them share no run."""
 
 
 class Given:
@@ -39,9 +39,13 @@ class Given:
         self.read.add(flag)
         return self._value_of(flag)
 
+    def path(self, sizes: Collection[str]) -> tuple[object, ...]:
+        """All that was read but the sizes. Two names for one formula, such as k2 and k3+, run different code."""
+        return tuple((flag, repr(self._value_of(flag))) for flag in sorted(self.read) if flag not in sizes)
+
     def meaning(self, flag: str, meanings: Mapping[Any, Meaning]) -> Meaning:
         if self[flag] not in meanings:
-            raise CannotRun(f"the oracle does not have {flag}={self[flag]}")
+            raise NotSupported(f"the oracle does not have {flag}={self[flag]}")
         return meanings[self[flag]]
 
 
@@ -61,8 +65,18 @@ class RecipeLauncher(Launcher):
     of_the_model: Sequence[str] = ()
     """Variables and calls that give the options of the model's shape. One that cannot be resolved is left out."""
 
+    def prepare(self) -> None:
+        """Makes the slow imports, so that the processes which are forked later need not."""
+
+    def validate(self, entry: Mapping[str, Any], args: Sequence[str], processes: int) -> None:
+        """Shows the real options to the trainer's own parser and validation, and lets their exceptions through.
+
+        `entry` holds the names that the entry point defines. `processes` is 0 where the launch does not say.
+        """
+        raise NotImplementedError
+
     def read(self, args: Sequence[str], processes: int) -> ReadRecipe:
-        """By the trainer's own parser. Raises CannotRun for an objective that the oracle does not have."""
+        """By the trainer's own parser. Raises NotSupported for an objective that the oracle does not have."""
         raise NotImplementedError
 
     def train(self, entry: str, args: Sequence[str], job: ObjectiveJob, completions: list[Completion]) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from difflib import SequenceMatcher
+from functools import partial
 from pathlib import Path
 
 from trainconform.contract.errors import UsageError
@@ -56,24 +57,30 @@ def _hunks(old: Source, new: Source, in_use: Collection[str]) -> Iterator[list[L
                 first = min(gone.keys() & old.code_lines, default=0)
                 if first in old.in_functions and all(line.ran is None for line in now):
                     gone[first].ran = _of_a_removal(old.lines[first - 1], start + 1, new, statuses)
+                # Whatever took its place, no law would notice that such a line is gone.
+                lost = min(gone.keys() & old.code_lines & old.in_functions & old.unseen, default=0)
+                if lost and not is_same_code and all(line.ran is not False for line in now):
+                    gone[lost].ran = False
                 hunk += gone.values()
             hunk += now
         yield hunk
 
 
-def _readable(data: bytes) -> Source:
+def _readable(data: bytes, *, judges_the_update: bool) -> Source:
     """What a file was before it was Python is as good as nothing."""
     try:
-        return Source(data)
+        return Source(data, judges_the_update=judges_the_update)
     except _NO_PYTHON:
         return Source(b"")
 
 
-def since(base: Base, loaded: Loaded, ran: Mapping[Path, set[int]]) -> Since:
+def since(base: Base, loaded: Loaded, ran: Mapping[Path, set[int]], *, judges_the_update: bool = False) -> Since:
+    """`judges_the_update` says that a whole launch was judged, with its own optimizer and its own clip."""
+    source = partial(Source, judges_the_update=judges_the_update)
     in_use: set[str] = set()
     for file, lines in ran.items():
         with suppress(*_NO_PYTHON):
-            in_use |= Source(file.read_bytes(), lines).names_read()
+            in_use |= source(file.read_bytes(), lines).names_read()
     result = Since(ref=base.ref, commit=base.commit)
     for name, before in sorted(dict(base.changes()).items()):
         file = base.folder / name
@@ -82,9 +89,9 @@ def since(base: Base, loaded: Loaded, ran: Mapping[Path, set[int]]) -> Since:
         if not (is_the_trainers and file.suffix == ".py" and file.is_file()) or file in loaded.adapter_files:
             result.untraced.append(name)
             continue
-        old = _readable(base.contents(before) if before else b"")
+        old = _readable(base.contents(before) if before else b"", judges_the_update=judges_the_update)
         try:
-            hunks = list(_hunks(old, Source(file.read_bytes(), ran.get(file, ())), in_use))
+            hunks = list(_hunks(old, source(file.read_bytes(), ran.get(file, ())), in_use))
         except _NO_PYTHON as error:
             hunks = [[Line(sign="+", number=getattr(error, "lineno", None) or 1, text=f"({error})", ran=False)]]
         if hunks:

@@ -8,6 +8,8 @@ from functools import cached_property
 from importlib.util import decode_source
 from types import CodeType
 
+from trainconform.runner.since.unseen import unseen_lines
+
 Status = bool | None
 """Whether it ran. None for comments, imports, and definitions that are in use."""
 
@@ -53,11 +55,14 @@ def _lines_with_instructions(code: CodeType) -> set[int]:
 
 
 class Source:
-    def __init__(self, data: bytes, ran: Collection[int] = ()) -> None:
+    def __init__(self, data: bytes, ran: Collection[int] = (), *, judges_the_update: bool = False) -> None:
         """Raises SyntaxError or ValueError if this is no Python."""
-        self._text, self._ran = decode_source(data), set(ran)
+        self._text = decode_source(data)
         self.lines = self._text.removesuffix("\n").split("\n") if self._text else []
         self.tree = ast.parse(self._text)
+        self.unseen = unseen_lines(self.tree, judges_the_update=judges_the_update)
+        """The lines whose effect no law sees. That one of them ran counts for nothing."""
+        self._ran = set(ran) - self.unseen
 
     @cached_property
     def code_lines(self) -> set[int]:

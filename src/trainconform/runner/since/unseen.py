@@ -1,0 +1,48 @@
+"""Finds the lines that may run beside a law, and whose effect it does not see. They are known by their names."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+# No law follows the learning rate from step to step.
+_SCHEDULE = r"lr_sched|param_sched|warmup"
+# Outside a whole launch the optimizer is the suite's, and the gradient's norm is not clipped.
+_UPDATE = r"clip_?grad|grad_?clip|grad_?norm|optimizer_step"
+_REPORTING = re.compile(r"(\w+_)?metrics?(_\w+)?|logger|logging|print|wandb")
+
+
+def _lines(node: ast.stmt | ast.expr) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def _names(node: ast.AST) -> Iterator[str]:
+    for part in ast.walk(node):
+        yield from filter(None, (getattr(part, field, None) for field in ("id", "attr", "arg")))
+
+
+def _only_reports(statement: ast.stmt) -> bool:
+    """As `metrics["kl"] = kl` does. In `loss, metrics = step()` more happens."""
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        targets = [statement.value.func]
+    elif isinstance(statement, ast.Assign):
+        targets = statement.targets
+    elif isinstance(statement, ast.AugAssign | ast.AnnAssign):
+        targets = [statement.target]
+    else:
+        return False
+    return all(not isinstance(one, ast.Tuple) and any(map(_REPORTING.fullmatch, _names(one))) for one in targets)
+
+
+def unseen_lines(tree: ast.Module, *, judges_the_update: bool) -> set[int]:
+    """`judges_the_update` says that a whole launch was judged, with its own optimizer and its own clip."""
+    unseen = re.compile(_SCHEDULE if judges_the_update else f"{_SCHEDULE}|{_UPDATE}", re.IGNORECASE)
+    found: set[int] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            if unseen.search(node.name) or _REPORTING.fullmatch(node.name):
+                found.update(_lines(node))
+        elif isinstance(node, ast.If | ast.While):
+            found.update(_lines(node.test) if any(map(unseen.search, _names(node.test))) else ())
+        elif isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign):
+            found.update(_lines(node) if _only_reports(node) or any(map(unseen.search, _names(node))) else ())
+    return found
