@@ -47,7 +47,7 @@ def _of_changes(changes: Since, *, strict: bool) -> Iterator[str]:
     for own in changes.files:
         level = "notice" if not own.in_package else "error" if strict else "warning"
         for first, last in spans(own.numbers(ran=False)):
-            message = f"This changed since {changes.ref}, and never ran under a law."
+            message = f"This changed since {changes.ref}. It never ran, or no law sees what it does."
             yield _command(level, "never ran", message, Place(file=own.file, line=first), last)
 
 

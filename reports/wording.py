@@ -47,7 +47,7 @@ def _lines(count: int) -> str:
 
 def since(changes: Since) -> str:
     ran, never = changes.count(ran=True), changes.count(ran=False)
-    return f"Since {changes.ref}: {_lines(ran)} ran under a law, and {never:,} never ran"
+    return f"Since {changes.ref}: {_lines(ran)} ran on the way to a judged result, and {never:,} did not"
 
 
 def changed_lines(changes: Since, *, ran: bool) -> Iterator[str]:

@@ -191,3 +191,12 @@ def test_flow_grpos_entry_point_can_be_the_launch(tmp_path):
     options = "--source", checkout("flow_grpo-a482878"), "--select", "launch", "--launch", launch
     done = trainconform("run", *options, cwd=tmp_path)
     assert done.status == 0 and "launch.gradient" in done.ids("passed"), done
+
+
+def test_a_job_that_does_not_start_can_be_pinned_and_the_pin_covers_only_that_fault(toy):
+    folder = toy(("train.sh", "--lr", "--rate"))
+    (folder / "trainconform.toml").write_text('adapter = "adapter.py:Toy"\nsource = "."\n')
+    assert trainconform("init", "--pin", cwd=folder).status == 0
+    assert trainconform("run", cwd=folder).ids("known-failure") == {"launch.runs"}
+    (folder / "train.py").write_text("def oops(:\n")
+    assert trainconform("run", cwd=folder).status == 1

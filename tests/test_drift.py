@@ -3,13 +3,16 @@
 import re
 import shutil
 import textwrap
+from importlib import import_module
 
 import pytest
 
 from tests.broken.launch import RAW_REWARDS
 from tests.commands import FORK, checkout, trainconform
 from tests.forks import PACKAGE, Fork, claiming, edit_fork, examine, with_outcome, write_fork
+from trainconform import CannotRun
 from trainconform.adapters import MilesDiffusion
+from trainconform.fixtures.hosting.host import Host
 
 RENAMED = [
     ("schedule", "def schedule(", "def plan_of("),
@@ -119,3 +122,17 @@ def test_miles_is_followed_to_its_converter_function_and_its_refusal_of_absent_s
     checks = examine(MilesDiffusion(tmp_path), "flatten", "sigmas", "split", "sde")
     assert not with_outcome(checks, "failed", "error")
     assert {"sigmas.fallback", "flatten.scheduler"} <= with_outcome(checks, "passed")
+
+
+def test_a_syntax_error_is_named_with_its_line(tmp_path):
+    (check,) = examine(Fork(write_fork(tmp_path, ("schedule", "def schedule(", "def ("))), "schedule.covers").values()
+    assert check.outcome == "error" and f"does not compile: SyntaxError at {PACKAGE}/schedule.py:" in check.message
+
+
+def test_a_class_that_the_trainer_lacks_is_named(tmp_path):
+    host = Host(Fork(write_fork(tmp_path)))
+    with host.active():
+        with pytest.raises(AttributeError) as error:
+            import_module(f"{PACKAGE}.prompts").RewardModel()
+        with pytest.raises(CannotRun, match=f"the trainer's module {PACKAGE}.prompts has no RewardModel"):
+            host.classify(error.value)

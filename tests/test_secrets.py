@@ -4,8 +4,9 @@ import json
 from functools import partial
 
 import pytest
+import yaml
 
-from tests.commands import committed, trainconform
+from tests.commands import checkout, committed, trainconform
 from tests.forks import edited_example
 from tests.test_broken_launches import PARSED, PARSER, after
 from tests.test_launches import TOY, launched
@@ -103,3 +104,14 @@ def test_launches_that_differ_only_in_a_secret_stay_apart(toy):
     folder = toy(after(PARSER, "parser.add_argument('--api-key')"), after(PARSED, "assert args.api_key == 'right-one'"))
     (right, wrong), _ = launched(folder, "train.sh --api-key right-one", "train.sh --api-key wrong-one")
     assert (right.outcome, wrong.outcome) == ("passed", "failed") and right.mode != wrong.mode
+
+
+def test_a_key_among_flow_factorys_rewards_is_not_listed_with_the_overrides(tmp_path):
+    pytest.importorskip("datasets")
+    source = checkout("Flow-Factory-a0b2bc5")
+    config = yaml.safe_load((source / "examples/grpo/lora/flux1/default.yaml").read_bytes())
+    config["rewards"][0]["api_key"] = "opensesame"
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(config))
+    done = trainconform("run", "--source", source, "--select", "launch.runs", "--launch", "job.yaml", cwd=tmp_path)
+    assert "'api_key': '***'" in done.report["launches"][0]["overridden"]["--rewards"], done
+    assert all("opensesame" not in file.read_text("utf-8") for file in done.folder.glob("*.*"))

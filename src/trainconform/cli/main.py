@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--select", action="append", metavar="CONTRACT_OR_ID[,...]", help="run only these")
     run.add_argument("--launch", action="append", metavar="'FILE [ARG ...]'", help="judge this launch, and no other")
     run.add_argument("--stage", metavar="NAME", help="run one CI stage; `trainconform checks` lists them")
-    run.add_argument("--since", metavar="REF", help="also say which lines changed since REF never ran under a law")
+    run.add_argument("--since", metavar="REF", help="also say which lines changed since REF no law has seen run")
     run.add_argument("--device", choices=["cpu", "cuda"], help="where the model checks run (default cpu)")
     run.add_argument("--effort", choices=["quick", "standard", "thorough"], help="how many cases (default standard)")
     run.add_argument("--set", action="append", default=[], metavar="CONTRACT.POLICY=VALUE", help="declare a policy")
