@@ -79,6 +79,12 @@ def test_a_flag_wins_over_the_config_file(variables):
     assert (got["GRADIENT_CLIPPING"], got["GRADIENT_ACCUMULATION_STEPS"]) == ("0.5", "3")
 
 
+def test_a_config_in_its_authors_copy_of_the_checkout_is_found_here(variables, tmp_path):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/one.yaml").write_text("distributed_type: NO\nnum_processes: 1\nmixed_precision: fp16")
+    assert variables("--config_file /home/author/fork/configs/one.yaml") == {"MIXED_PRECISION": "fp16"}
+
+
 def test_without_deepspeed_only_the_precision_is_passed_on(variables):
     flags = "--multi_gpu --gradient_accumulation_steps 4 --mixed_precision bf16"
     assert variables(flags, DEEPSPEED) == {"MIXED_PRECISION": "bf16"}
