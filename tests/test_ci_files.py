@@ -17,6 +17,7 @@ from packaging.version import Version
 from tests.commands import assert_usage_error, checkout, committed, trainconform
 from tests.forks import write_fork
 from trainconform.cli import init, requirements
+from trainconform.cli.scaffold import render
 from trainconform.runner.journal import Order
 from trainconform.runner.settings import settings_in
 from trainconform.runner.target import Target
@@ -29,6 +30,16 @@ STAGES = '[stages."deep.gradient"]\nselect = ["gradient"]\neffort = "thorough"\n
 def fork(tmp_path):
     (write_fork(tmp_path / "it's; $(here)") / "trainconform.toml").write_text(f'adapter = "adapter.py:Fork"\n{STAGES}')
     return tmp_path / "it's; $(here)"
+
+
+def rendered(system, extras=()):
+    """With one stage on each device."""
+    stages = [
+        Namespace(name=device, job=f"stage_{device}", device=device, minutes=1, command=["true"], out=device)
+        for device in ("cpu", "cuda")
+    ]
+    install = {"requirement": "./ours", "pins": {"torch": "torch==2", "trl": "trl==9"}, "extras": extras}
+    return render(system, stages=stages, since=False, python="3.12", included=False, **install)
 
 
 def since_in(script, fork, **variables):
@@ -94,6 +105,37 @@ def test_the_github_workflow(fork):
     assert checking_out["with"] == {"fetch-depth": 0} and "pull_request.base.sha" in running["env"]["BASE"]
     assert since_in(running["run"], committed(fork), BASE="main")["ref"] == "main"
     assert_usage_error(trainconform("ci", "github", "--force", "--install", "${{ secrets.X }}", cwd=fork), "plain text")
+
+
+@pytest.mark.parametrize("result", ["success", "failure", "cancelled", "skipped"])
+def test_the_required_github_job_always_runs_and_passes_only_if_every_stage_did(result):
+    jobs = yaml.safe_load(rendered("github"))["jobs"]
+    gate = jobs["certificate"]["steps"][-1]
+    assert jobs["certificate"]["if"] == gate["if"] == "${{ always() }}"
+    assert gate["env"] == {
+        "STAGE_CPU": "${{ needs.stage_cpu.result }}",
+        "STAGE_CUDA": "${{ inputs.cuda && needs.stage_cuda.result || 'success' }}",
+    }
+    for stage in gate["env"]:
+        results = dict.fromkeys(gate["env"], "success") | {stage: result}
+        assert (subprocess.run(["/bin/sh", "-c", gate["run"]], env=results).returncode == 0) == (result == "success")
+
+
+def test_no_gitlab_job_is_allowed_to_fail():
+    text = rendered("gitlab")
+    (rule,) = yaml.safe_load(text)["conformance-stage_cuda"]["rules"]
+    assert "allow_failure" not in text and list(rule) == ["if"] and "$CONFORMANCE_CUDA" in rule["if"]
+
+
+def test_the_users_versions_are_installed_after_an_extra_that_limits_them():
+    lines = yaml.safe_load(rendered("gitlab", extras=["trl"]))[".trainconform-cpu"]["before_script"]
+    assert [shlex.split(line)[4:] for line in lines[-2:]] == [["torch==2", "./ours"], ["torch==2", "trl==9"]]
+
+
+def test_a_gitlab_file_that_only_mentions_the_command_is_the_forks(fork):
+    (fork / ".gitlab-ci.yml").write_text(text := "# To do: run `trainconform ci gitlab`.\ntests: {script: pytest}\n")
+    assert trainconform("ci", "gitlab", "--force", *INSTALL, cwd=fork).status == 0
+    assert (fork / ".gitlab-ci.yml").read_text() == text and (fork / ".gitlab/conformance.yml").is_file()
 
 
 def test_the_github_workflow_passes_actionlint(fork):

@@ -10,6 +10,7 @@ import pytest
 from tests.broken.diffusion import MEAN_OF_MEANS
 from tests.commands import FAST, FORK, RELATIVE_INDICES, assert_usage_error, committed, trainconform
 from tests.forks import PACKAGE, write_fork
+from tests.test_report_folder import earlier_report
 from trainconform.conformance import all_laws
 from trainconform.contract.lazy import torch
 
@@ -109,13 +110,12 @@ def test_the_commit_is_recorded_and_the_report_does_not_dirty_it(tmp_path):
     ],
 )
 def test_wrong_usage_is_one_message_and_leaves_no_report_looking_current(arguments, words, tmp_path):
-    folder = tmp_path / "conformance-report"
-    (folder / "cases").mkdir(parents=True)
-    for name in ("report.json", "report.html", "junit.xml", "cases/split.equal.json", "cases/mine.json"):
-        (folder / name).write_text("old")
+    folder = earlier_report(tmp_path / "conformance-report")
+    (folder / "cases/mine.json").write_text("mine")
+    old = (folder / "report.json").read_bytes()
     assert_usage_error(trainconform("run", *arguments.split(), cwd=tmp_path), words)
     assert {path.name for path in folder.rglob("*.*") if path.suffix != ".stale"} == {"mine.json"}
-    assert (folder / "report.json.stale").read_text() == "old"
+    assert (folder / "report.json.stale").read_bytes() == old
 
 
 def test_an_out_folder_that_cannot_be_made(tmp_path):

@@ -75,8 +75,10 @@ def _file_for(system: str, fork: Path) -> str:
     if system == "github":
         return ".github/workflows/conformance.yml"
     main_file = fork / ".gitlab-ci.yml"
-    is_the_forks = main_file.exists() and b"`trainconform ci gitlab`" not in main_file.read_bytes()
-    return _INCLUDED if is_the_forks else main_file.name
+    # The fork's own file may well mention the command, or hold a copy of our jobs below its own.
+    heading = b"# Written by `trainconform ci gitlab`"
+    is_ours = main_file.is_file() and not main_file.is_symlink() and main_file.read_bytes().startswith(heading)
+    return main_file.name if is_ours or not os.path.lexists(main_file) else _INCLUDED
 
 
 def main(args: Namespace) -> int:
@@ -93,7 +95,7 @@ def main(args: Namespace) -> int:
     advice = []
     if args.system == "miles":
         files = _miles_files(fork, jobs)
-        advice.append(f"Add {requirements.with_extras('trainconform', extras)} to what the fork's CI installs.")
+        advice.append(f"Add {requirements.for_advice(requirement, extras)} to what the fork's CI installs.")
     else:
         if requirement is None:
             # The name is not ours on PyPI, so to write it would run a stranger's package in the fork's CI.
@@ -107,7 +109,7 @@ def main(args: Namespace) -> int:
         name, python = _file_for(args.system, fork), "{}.{}".format(*sys.version_info)
         included, versions = name == _INCLUDED, requirements.versions_here(extras)
         pins = {library: requirements.pin(library, version) for library, version in versions.items()}
-        install = {"requirement": requirements.with_extras(requirement, extras), "pins": pins}
+        install = {"requirement": requirements.with_extras(requirement, extras), "pins": pins, "extras": extras}
         files = {name: render(args.system, stages=jobs, since=since, python=python, included=included, **install)}
         if included:
             advice.append(f"Add to .gitlab-ci.yml:  include: [{{local: {_INCLUDED}}}]")

@@ -1,7 +1,9 @@
 """Reads the files that users hand in, and says plainly what is wrong with one."""
 
 import json
-import os
+import shutil
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,10 +35,15 @@ def read_text(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-    draft.replace(path)
+    """Whole or not at all. A file that is replaced keeps its permissions."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def first_problem(error: ValidationError) -> str:

@@ -15,13 +15,14 @@ from trainconform.reports.changes import failures_left_open
 from trainconform.reports.html import render_html
 from trainconform.reports.junit import render_junit
 from trainconform.reports.model import Displaced, Report, SavedCase
+from trainconform.runner.authorship import is_ours
 from trainconform.runner.files import read_report, write_text
 
 _STALE = ".stale"
 
 
 def _own_files(folder: Path) -> Iterator[Path]:
-    """Only names that a run writes. Anything else in the folder is the user's."""
+    """The names that a run writes. Anything else in the folder is the user's, and so may a file of such a name be."""
     yield from (folder / name for name in ("report.json", "report.html", "junit.xml"))
     yield from (folder / "cases" / f"{law}{device}.json" for law in all_laws() for device in ("", ".cuda"))
 
@@ -49,16 +50,35 @@ def _stale(file: Path) -> Path:
     return file.with_name(file.name + _STALE)
 
 
+def _in_the_way(folder: Path) -> list[Path]:
+    """The user's files that a run would replace or remove."""
+    taken = [(path, file.name) for file in _own_files(folder) for path in (file, _stale(file)) if os.path.lexists(path)]
+    folders = [path for path in (folder / "cases", folder / "earlier") if os.path.lexists(path) and not path.is_dir()]
+    return [path for path, name in taken if not is_ours(path, name)] + folders
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    if foreign := _in_the_way(folder):
+        names = ", ".join(str(path.relative_to(folder)) for path in foreign)
+        raise UsageError(
+            f"{folder} holds {names}, which trainconform did not write and will not replace; choose another --out"
+        )
+
+
 def _make_stale(folder: Path) -> None:
     for file in filter(Path.is_file, _own_files(folder)):
         file.replace(_stale(file))
 
 
 def set_aside(folder: Path) -> None:
-    """Rename an earlier report, so that it cannot pass for this run's even if this one never writes."""
+    """Rename an earlier report, so that it cannot pass for this run's even if this one never writes.
+
+    A folder in which the user's files are in the way is left as it is, and `claimed` will refuse it.
+    """
     try:
         with _locked(folder) if folder.is_dir() else nullcontext():
-            _make_stale(folder)
+            if not _in_the_way(folder):
+                _make_stale(folder)
     except OSError as error:
         raise _unwritable(folder, error) from None
 
@@ -69,8 +89,10 @@ def claimed(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             is_new = not folder.exists()
-            (folder / "cases").mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(_locked(folder))
+            _refuse_foreign_files(folder)
+            (folder / "cases").mkdir(exist_ok=True)
             if is_new:
                 # A report written inside a checkout must not make that checkout dirty.
                 write_text(folder / ".gitignore", "*\n")
@@ -104,6 +126,7 @@ def write(folder: Path, report: Report, cases: Mapping[str, SavedCase]) -> None:
             path = str(folder / check.case_file)
             check.replay = shlex.join(["trainconform", "replay", f"./{path}" if path.startswith("-") else path])
     try:
+        _refuse_foreign_files(folder)  # Another program may have written there while the checks ran.
         _keep_unanswered_failures(folder, report)
         files = {name: case.model_dump_json(by_alias=True, indent=1) for name, case in cases.items()}
         files |= {"junit.xml": render_junit(report), "report.html": render_html(report)}

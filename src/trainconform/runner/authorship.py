@@ -1,0 +1,36 @@
+"""Whether the suite wrote a file of a report folder.
+
+The contents tell, and no list beside them, so a report that was copied or comes from an earlier release is known too.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from trainconform.contract.errors import UsageError
+from trainconform.runner.files import read_text
+
+_REPORT_KEYS = {"schema", "verdict", "trainer", "adapter", "checks"}
+_CASE_KEYS = {"schema", "law", "probe", "case"}
+# Every release must go on matching these, or it would refuse to replace its own report.
+_BEGINNINGS = {
+    "junit.xml": re.compile(r'<\?xml [^>]*>\s*<testsuites name="trainconform"'),
+    "report.html": re.compile(
+        r'\s*<!DOCTYPE html>.{0,500}<link rel="icon" href="data:,">\s*<title>((non-)?conformant|partial|error): ',
+        re.S,
+    ),
+}
+
+
+def is_ours(file: Path, name: str) -> bool:
+    """`name` is the one under which a run writes it. A run makes no links, so a link is always the user's."""
+    if file.is_symlink() or not file.is_file():
+        return False
+    try:
+        text = read_text(file)
+        if name in _BEGINNINGS:
+            return bool(_BEGINNINGS[name].match(text))
+        data = json.loads(text)
+    except (UsageError, ValueError, RecursionError):
+        return False
+    return isinstance(data, dict) and data.keys() >= (_REPORT_KEYS if name == "report.json" else _CASE_KEYS)
