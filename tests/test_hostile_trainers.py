@@ -2,14 +2,16 @@
 
 import signal
 import subprocess
+import tempfile
 import time
+from pathlib import Path
 from xml.etree import ElementTree
 
 import psutil
 import pytest
 
 from tests.commands import FAST, FORK, command, marked_processes, trainconform
-from tests.forks import PACKAGE, write_fork
+from tests.forks import PACKAGE, edited_example, write_fork
 
 BOTH = ["--effort", "quick", "--select", "packing.cap,packing.reachable,schedule.covers"]
 
@@ -109,23 +111,50 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda own: own.name)
-def test_ending_the_run_leaves_no_rank_behind(ending, tmp_path, monkeypatch):
+@pytest.fixture
+def short_tmpdir(monkeypatch):
+    """Empty, and short enough that a run keeps its scratch there."""
+    with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield Path(folder)
+
+
+def test_a_killed_worker_leaves_no_file_and_no_daemon(tmp_path, short_tmpdir):
+    daemon = "subprocess.Popen(['sleep', '999'], start_new_session=True)"
+    litter = f"import os, subprocess, tempfile; tempfile.mkdtemp(); {daemon}; os.kill(os.getpid(), 9)"
+    write_fork(tmp_path, ("schedule", "    plan = []", f"    {litter}\n    plan = []"))
+    done = trainconform("run", *FORK, *FAST, cwd=tmp_path, env={"TEST_MARK": str(tmp_path)})
+    assert (done.status, list(short_tmpdir.iterdir()), marked_processes(str(tmp_path))) == (3, [], [])
+
+
+def test_a_long_tmpdir_leaves_room_for_a_launchs_sockets(tmp_path):
+    listens = "import multiprocessing.connection\nmultiprocessing.connection.Listener()\nimport serving\n"
+    toy = edited_example("toy_launch", tmp_path / "toy", ("train.py", "import serving\n", listens))
+    (long := tmp_path / ("t" * 200)).mkdir()
+    done = trainconform("run", "--adapter=adapter.py:Toy", "--effort=quick", cwd=toy, env={"TMPDIR": str(long)})
+    assert (done.status, done.report["launches"][0]["outcome"], list(long.iterdir())) == (0, "passed", []), done
+
+
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda ending: ending.name
+)
+def test_ending_the_run_leaves_no_rank_and_no_file_behind(ending, tmp_path, monkeypatch, short_tmpdir):
     hang = f"    open({str(tmp_path / 'hanging')!r}, 'w')\n    while True: pass\n    precision ="
     write_fork(tmp_path, ("ranks", "    precision =", hang))
     monkeypatch.setenv("TEST_MARK", mark := str(tmp_path))
-    monkeypatch.setenv("TMPDIR", mark)
     run = command("run", *FORK, "--select", "ranks.gradient")
-    # A shell's background job inherits an ignored SIGINT, which a terminal's job does not.
+    # A shell's background job inherits an ignored SIGINT, and one under nohup an ignored SIGHUP.
     with subprocess.Popen(
-        run, cwd=tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        run, cwd=tmp_path, preexec_fn=lambda: ending == signal.SIGKILL or signal.signal(ending, signal.SIG_DFL)
     ) as process:
         wait_for((tmp_path / "hanging").exists)
         family = psutil.Process(process.pid).children(recursive=True)
         listening = [c.laddr.ip for own in family for c in own.net_connections() if c.status == "LISTEN"]
         assert len(family) >= 3 and set(listening) == {"127.0.0.1"}
+        assert list(short_tmpdir.iterdir())
         process.send_signal(ending)
     wait_for(lambda: not marked_processes(mark))
+    assert not list(short_tmpdir.iterdir())
     if ending != signal.SIGKILL:
         assert process.returncode == 130
         assert "interrupted" in (tmp_path / "conformance-report/report.json").read_text(encoding="utf-8")
