@@ -134,6 +134,76 @@ def test_an_objective_without_an_oracle_gets_the_laws_that_need_none(toy):
     assert launch.unjudged["the gradient"] == "there is no oracle for nft"
 
 
+UNKNOWN = "adapter.py", '"optimizer": "adamw"', '"optimizer": "adamw", "unknown": ["--weighting"]'
+WEIGHTED = "train.py", "loss.mean() /", "step * loss.mean() /"
+
+
+@pytest.mark.parametrize(
+    ("edit", "declared", "outcome", "words"),
+    [
+        (("train.py", "loss.mean() /", "1 * loss.mean() /"), "may-bear", "passed", "holds"),
+        (WEIGHTED, "may-bear", "error", "meant by --weighting"),
+        (WEIGHTED, "inert", "failed", "launch.gradient"),
+        (
+            ("train.py", "    optimizer.step()\n", "    optimizer.step()\n    [][0]\n"),
+            "may-bear",
+            "failed",
+            "launch.runs",
+        ),
+    ],
+    ids=["as GRPO", "a mismatch", "declared inert", "a crash"],
+)
+def test_a_mismatch_beside_an_unknown_option_is_not_blamed_and_does_not_pass(edit, declared, outcome, words, toy):
+    policy = "adapter.py", "resumes=False", f"resumes=False, unknown={declared!r}"
+    (launch,), found = launched(toy(UNKNOWN, policy, edit))
+    assert (launch.outcome, bool(found)) == (outcome, outcome == "failed") and words in launch.reason, launch.reason
+
+
+def test_a_failed_gradient_names_the_divisor_that_would_hold(toy):
+    floor = "train.py", "(groups.std(1, keepdim=True) + 1e-6)", "groups.std(1, keepdim=True).clamp(min=0.01)"
+    _, found = launched(toy(floor, ("adapter.py", "eps=1e-6", "eps=0.01")))
+    assert found["launch.gradient"].would_hold == "--set advantages.eps_form=floor"
+
+
+def test_an_evaluation_on_the_training_prompts_is_no_rollout(toy):
+    evaluate = """
+def evaluate():
+    steps, args.steps = args.steps, 2
+    pipeline.scheduler.set_timesteps(2, device)
+    sample(everything)
+    args.steps = steps
+    pipeline.scheduler.set_timesteps(steps, device)
+
+evaluate()
+"""
+    edits = (LOOP, evaluate + LOOP), ("    optimizer.zero_grad()\n", "    optimizer.zero_grad()\n    evaluate()\n")
+    (launch,), found = launched(toy(*(("train.py", *edit) for edit in edits)))
+    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 8)
+
+
+def test_a_job_that_trains_another_network_is_named_as_such(toy):
+    prior = "lora.requires_grad_(False)\nprior = torch.nn.Parameter(torch.ones(()))\n"
+    edits = [
+        ("train.py", LOOP, f"{prior}optimizer = torch.optim.AdamW([prior])\n{LOOP}"),
+        ("train.py", "accelerator.prepare(lora, torch", "(lora, torch"),
+        ("train.py", "loss.mean() /", "prior * loss.mean() /"),
+    ]
+    (launch,), found = launched(toy(*edits))
+    assert (launch.outcome, found) == ("error", {}) and "trains another network" in launch.reason
+
+
+def test_a_launch_needs_no_seam_of_another_contract(toy):
+    detects = """    contracts = ("launch", "sde", "advantages")
+
+    def policies_for(self, contract):
+        if contract != "launch":
+            from rewards import has_moved
+        return super().policies_for(contract)
+"""
+    (launch,), found = launched(toy(("adapter.py", '    contracts = ("launch",)\n', detects)))
+    assert (launch.outcome, found) == ("passed", {}), launch.reason
+
+
 def test_flow_grpo_fails_with_the_sign_of_its_loss_flipped(tmp_path):
     fork = shutil.copytree(checkout("flow_grpo-c1b1b1f"), tmp_path / "fork", ignore=shutil.ignore_patterns("dataset"))
     options = "run", "--source", ".", "--select", "launch", "--launch", "scripts/multi_node/main.sh"
