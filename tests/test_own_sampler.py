@@ -192,6 +192,20 @@ def test_a_job_that_trains_another_network_is_named_as_such(toy):
     assert (launch.outcome, found) == ("error", {}) and "trains another network" in launch.reason
 
 
+def test_ranks_that_seed_only_their_gpus_apart_draw_distinct_noise(toy):
+    seeding = """
+def set_seed():
+    torch.manual_seed(0)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(rank)
+
+set_seed()
+"""
+    names_cuda = "adapter.py", "    contracts =", "    assumes_cuda = True\n    contracts ="
+    (launch,), found = launched(toy(("train.py", "torch.manual_seed(rank)\n", seeding), names_cuda))
+    assert (launch.outcome, found) == ("passed", {}), launch.reason
+
+
 def test_a_launch_needs_no_seam_of_another_contract(toy):
     detects = """    contracts = ("launch", "sde", "advantages")
 
