@@ -112,7 +112,7 @@ def test_a_changed_behaviour_does_not_declare_itself_lawful(old, new, law, tmp_p
 
 def test_an_argument_that_diffusers_has_retired_is_told_the_releases_that_take_it(monkeypatch):
     monkeypatch.setattr(base, "parameters_of", lambda forward: ("hidden_states",))
-    with pytest.raises(CannotRun, match=r"passes txt_seq_lens.*pip install 'diffusers>=0.37,<0.39'"):
+    with pytest.raises(CannotRun, match=r"passes txt_seq_lens.*pip install .*'diffusers>=0.37,<0.39'"):
         diffusion("qwen-image").fresh(0, torch.float32, "cpu")(txt_seq_lens=[1])
 
 
