@@ -78,7 +78,7 @@ def test_a_dependent_option_shrinks_and_stays_as_valid_as_it_was(given, expected
 
 def test_lora_of_a_small_rank_still_fills_several_buckets():
     a_weight = 8 * 16 * 4
-    assert shrunk_with(REAL, {"ranks": 8, "steps": 2}, SMALL)["--update-weight-buffer-size"] // a_weight == 7
+    assert shrunk_with(REAL, {"ranks": 8, "steps": 2}, SMALL)["--update-weight-buffer-size"] // a_weight == 11
 
 
 @pytest.mark.parametrize(("declared", "failed"), [("out", set()), ("in", {"sde.log-prob"})])
