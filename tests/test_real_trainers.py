@@ -106,10 +106,10 @@ def test_miles_with_an_extra_micro_batch_and_no_guard_deadlocks(tmp_path):
 
 
 @pytest.mark.skipif(bool(find_spec("peft")), reason="needs an environment without peft")
-def test_without_peft_the_launches_are_not_covered_and_the_run_stays_green(tmp_path):
+def test_without_peft_the_launches_are_an_error_that_names_the_extra(tmp_path):
     done = trainconform("run", "--source", checkout("miles_diffusion-b0ab82a"), "--select=launch,split", cwd=tmp_path)
-    assert (done.status, [launch["outcome"] for launch in done.report["launches"]]) == (0, ["not-covered"] * 6)
-    assert "extra miles-diffusion" in done.out
+    assert (done.status, [launch["outcome"] for launch in done.report["launches"]]) == (3, ["error"] * 6)
+    assert "[miles-diffusion]" in done.out
 
 
 def test_init_names_the_launches_that_can_be_driven_and_their_sizes(tmp_path):
