@@ -15,6 +15,7 @@ from packaging.requirements import Requirement
 from tests.commands import FAST, ROOT, trainconform
 from trainconform.cli.requirements import for_advice
 from trainconform.fixtures.hosting import installed
+from trainconform.fixtures.ranks.interception import _Announced
 
 PARTS = "conformance", "fixtures", "reference", "reports"
 EXTRAS = tomlkit.parse((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
@@ -55,6 +56,7 @@ print(plugin.__file__, TrainerCode([(fork, fork)], []).name_of(plugin.__file__))
         ("verl", "3.12", "verl", "0.10.0.dev0", True),
         ("verl", "3.14", "verl", "0.4.1", False),
         ("verl", "3.14", "tensordict", "0.11.0", True),
+        ("verl", "3.14", "orjson", "3.13.0", True),
         # The newest that exist for that Python.
         ("flow-grpo", "3.10", "accelerate", "1.15.0", True),
         ("flow-grpo", "3.10", "peft", "0.21.3", True),
@@ -65,6 +67,13 @@ def test_an_extra_brings_versions_on_which_its_trainer_works(extra, python, libr
     applying = (line for line in listed if not line.marker or line.marker.evaluate({"python_version": python}))
     ranges = [line.specifier for line in applying if line.name == library]
     assert any(specifier.contains(version, prereleases=True) for specifier in ranges) == is_allowed
+
+
+def test_a_collective_gets_the_keyword_that_the_newest_torch_passes():
+    operator, announce = Mock(), Mock()
+    _Announced(operator, announce)("tensor", "group", config=None)
+    operator.assert_called_once_with("tensor", "group", config=None)
+    announce.assert_called_once_with("tensor", "group")
 
 
 def test_nox_names_a_python_without_torch_before_it_installs(tmp_path):
