@@ -226,4 +226,6 @@ class Certification:
         for sweep in sweeps.values():
             for file, lines in sweep.lines.items():
                 ran.setdefault(Path(file), set()).update(lines)
-        return marking.since(self.base, loaded, ran)
+        whole_launches = (launch for sweep in sweeps.values() for launch in sweep.launches if launch.part is None)
+        judges_the_update = any("launch.gradient" in launch.held for launch in whole_launches)
+        return marking.since(self.base, loaded, ran, judges_the_update=judges_the_update)
