@@ -13,6 +13,8 @@ from tests.forks import PACKAGE, Fork, claiming, edit_fork, examine, with_outcom
 from trainconform import CannotRun
 from trainconform.adapters import MilesDiffusion
 from trainconform.fixtures.hosting.host import Host
+from trainconform.runner.files import read_report
+from trainconform.runner.verdict import settle
 
 RENAMED = [
     ("schedule", "def schedule(", "def plan_of("),
@@ -99,6 +101,10 @@ def test_a_launch_that_holds_makes_it_not_covered_even_in_a_stage_without_launch
     assert (done.status, done.report["verdict"], done.ids("not-covered")) == (0, "partial", SCHEDULE)
     assert "NOT-COVERED 3 checks of schedule" in done.out and "class Fork(Reference):" in done.out
     assert trainconform("report", done.folder, cwd=fork).report["verdict"] == "partial"
+    in_part = read_report(done.folder)
+    in_part.launches[0].part = "from the rewards to the optimizer"
+    settle(in_part)
+    assert in_part.verdict == "error", "a launch of which a part ran may never have come to that seam"
 
     known = '[known-failures]\n"launch.gradient" = "soon"'
     (edit_fork(fork, RAW_REWARDS) / "trainconform.toml").write_text(known)

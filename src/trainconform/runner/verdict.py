@@ -10,10 +10,11 @@ def apply_strictness(check: Check, strict: bool) -> None:
 
 
 def _a_launch_holds(report: Report) -> bool:
-    """Its gradient was judged and is right, and whatever else it breaks is a known failure."""
+    """It ran whole, its gradient was judged and is right, and whatever else it breaks is a known failure."""
     if any(check.contract == "launch" and check.outcome == "failed" for check in report.checks):
         return False
-    return any("launch.gradient" in own.held and own.outcome != "error" for own in report.launches)
+    whole = (launch for launch in report.launches if launch.part is None and launch.outcome != "error")
+    return any("launch.gradient" in launch.held for launch in whole)
 
 
 def _verdict(report: Report) -> Verdict:
