@@ -37,7 +37,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batch_size(trial: Training) -
     """
     case = trial.case
     relevant(case.micro_batch_size < case.count(trial.policy(Gradient).unit) // case.steps)
-    split, whole = trial.answer
+    split, whole = trial.answer.asked, trial.answer.whole
     assert whole is not None
     summary = "the gradient differs from that of the whole step in one micro-batch"
     return require_same(split, whole, trial.declared, summary)
