@@ -59,7 +59,7 @@ def _rewrite(file: SettingsFile, entries: dict[str, Known]) -> None:
         pinned.update(reason=reason, findings=findings.multiline(len(findings) > 1))
         table[key] = reason if pins is None else pinned
     ours["known_failures" if "known_failures" in ours else "known-failures"] = table
-    write_text(file.path, tomlkit.dumps(document))
+    write_text(file.path.resolve(), tomlkit.dumps(document))
 
 
 def pin(file: SettingsFile) -> int:
