@@ -8,12 +8,14 @@ import torch
 from tests.forks import Fork, edited_example, write_fork
 from trainconform.conformance import all_laws
 from trainconform.contract.cases.loops import TrainCase, usual_samples
+from trainconform.contract.recipe import Recipe
 from trainconform.fixtures.engine.evidence import Deviation
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.engine.results import Known, conclude
 from trainconform.fixtures.engine.trial import Violation
 from trainconform.fixtures.engine.ways import Results
+from trainconform.fixtures.observe.launch import planning
 from trainconform.runner.known import apply_known_failures
 
 
@@ -92,6 +94,11 @@ def test_under_strict_a_pinned_failure_hides_no_new_warning(fork):
     worse = fork(no_guard, ("pairs", "if ranks < 1:", "if False:"))
     assert judged(worse, "split.guards", pinned).outcome == "known-failure"
     assert judged(worse, "split.guards", pinned, strict=True).outcome != "known-failure"
+
+
+def test_another_cpus_rounding_seldom_changes_the_norm_limit_of_a_launch():
+    limits = [planning.exact(Recipe(max_grad_norm=1), 0.1 * 1.003**step).max_grad_norm for step in range(200)]
+    assert len(set(limits)) <= 3
 
 
 def test_an_error_at_the_tolerance_may_come_and_go_and_a_large_one_drowns_no_other():
