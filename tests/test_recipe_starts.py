@@ -4,7 +4,7 @@ import pytest
 
 from tests.commands import trainconform
 from trainconform import Adapter
-from trainconform.contract.errors import BrokenLaunch
+from trainconform.contract.errors import BrokenLaunch, CannotRun
 from trainconform.fixtures.hosting.host import Host
 from trainconform.fixtures.observe.launch.imports import Imports
 
@@ -32,7 +32,7 @@ def written(folder, files):
 
 def read(folder, **changed):
     written(folder, FILES | {f"pack/{name}.py": text for name, text in changed.items()})
-    imports = Imports(Host(Pack(folder)))
+    imports = Imports(Host(Pack(folder)), ["absent"])
     imports.require_sound(folder / "train.py", ["pack.reward.score"])
     return imports
 
@@ -49,6 +49,12 @@ def test_a_fault_in_any_file_that_the_job_could_import_breaks_it(module, line, t
     with pytest.raises(BrokenLaunch) as broken:
         read(tmp_path, **{module: f"x = 1\n{line}\n"})
     assert broken.value.raised.line == (f"pack/{module}.py", 2)
+
+
+def test_a_library_that_is_neither_here_nor_optional_is_an_error_with_its_command(tmp_path):
+    with pytest.raises(CannotRun, match=r"pack/sampler.py:1 imports numpyy.* install .*numpyy") as trouble:
+        read(tmp_path, sampler="import numpyy\n")
+    assert not isinstance(trouble.value, BrokenLaunch)
 
 
 ADAPTER = """

@@ -62,6 +62,9 @@ class RecipeLauncher(Launcher):
     outside: Mapping[str, str] = {}
     """Patterns of options that only the rest of the job reads, each with the part that it belongs to."""
 
+    optional_libraries: Collection[str] = ()
+    """Those that only the rest of the job imports. Any other import of its files must be installed, or a stand-in."""
+
     of_the_model: Sequence[str] = ()
     """Variables and calls that give the options of the model's shape. One that cannot be resolved is left out."""
 
