@@ -68,4 +68,5 @@ def explained(error: torch.Tensor, undecided: Sequence[Undecided]) -> torch.Tens
             weights[token] = best.clamp(lowest[token], highest[token])
         if (weights - before).norm() <= 1e-9 * weights.norm():
             break
-    return basis @ weights
+    fitted: torch.Tensor = basis @ weights
+    return fitted

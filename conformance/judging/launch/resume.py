@@ -35,8 +35,8 @@ def require_same_steps(own: Round, unstopped: Round) -> None:
         if wrong := furthest_weight(step.weights.tensors, right.weights.tensors, "fp32"):
             faults.append(("other-weights", "starts from other weights", wrong, wrong.evidence))
         if not (comparison := tolerance.compare(step.gradients[0], gradient, gradient, _SAME_GRADIENT)).holds:
-            got, evidence = f"a relative error of {comparison.error:.2g}", comparison.evidence(tolerance.DRIFTS["fp32"])
-            faults.append(("other-gradient", "has another gradient", got, evidence))
+            got, error = f"a relative error of {comparison.error:.2g}", comparison.evidence(tolerance.DRIFTS["fp32"])
+            faults.append(("other-gradient", "has another gradient", got, error))
         if wrong := furthest_weight(update.after.tensors, right_update.after.tensors, "fp32"):
             summary = "makes another update of the same gradient, so the optimizer's state or rate is lost"
             faults.append(("other-update", "ends on other weights" if faults else summary, wrong, wrong.evidence))
