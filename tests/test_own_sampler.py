@@ -182,11 +182,11 @@ evaluate()
 
 
 def test_a_job_that_trains_another_network_is_named_as_such(toy):
-    prior = "lora.requires_grad_(False)\nprior = torch.nn.Parameter(torch.ones(()))\n"
+    frozen = "model, prior = lora.requires_grad_(False), torch.nn.Linear(1, 1)\nprior, optimizer ="
     edits = [
-        ("train.py", LOOP, f"{prior}optimizer = torch.optim.AdamW([prior])\n{LOOP}"),
-        ("train.py", "accelerator.prepare(lora, torch", "(lora, torch"),
-        ("train.py", "loss.mean() /", "prior * loss.mean() /"),
+        ("train.py", "model, optimizer =", frozen),
+        ("train.py", "(lora, torch.optim.AdamW(lora.", "(prior, torch.optim.AdamW(prior."),
+        ("train.py", "loss.mean() /", "prior(torch.ones(1)).sum() * loss.mean() /"),
     ]
     (launch,), found = launched(toy(*edits))
     assert (launch.outcome, found) == ("error", {}) and "trains another network" in launch.reason
