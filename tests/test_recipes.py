@@ -61,14 +61,16 @@ def test_verl_recipes_get_a_verdict_that_says_what_ran(tmp_path):
 
 def test_verl_validates_a_recipe_at_its_real_sizes(tmp_path):
     fixed = f"{ACTOR}.use_dynamic_bsz=False {ACTOR}.ppo_micro_batch_size_per_gpu=1"
-    done, (sapo, *broken) = launches(
+    done, (lora, sapo, *broken) = launches(
         "verl",
         tmp_path,
+        "job.sh actor_rollout_ref.model.lora_rank=8 actor_rollout_ref.rollout.name=vllm",
         f"job.sh {ACTOR}.policy_loss.loss_mode=sapo",
         "job.sh algorithm.gama=1",
         f"job.sh +{ACTOR}.clip_ratio_hgih=0.3",
         f"job.sh {fixed} data.train_batch_size=63",
     )
+    assert lora["outcome"] == "passed", "its validation imports vLLM, which need not be here"
     assert sapo["outcome"] == "error" and "loss_mode=sapo" in sapo["reason"]
     assert (done.status, done.ids("failed")) == (1, {"launch.runs"})
     for launch, said in zip(broken, ["algorithm.gama", "clip_ratio_hgih", "(315) must be divisible"], strict=True):

@@ -68,7 +68,7 @@ class RecipeLauncher(Launcher):
     of_the_model: Sequence[str] = ()
     """Variables and calls that give the options of the model's shape. One that cannot be resolved is left out."""
 
-    def prepare(self) -> None:
+    def preload(self) -> None:
         """Makes the slow imports, so that the processes which are forked later need not."""
 
     def validate(self, entry: Mapping[str, Any], args: Sequence[str], processes: int) -> None:
