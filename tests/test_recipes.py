@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.commands import trainconform
+from tests.commands import checkout, trainconform
 from tests.test_language_model_adapters import ALGORITHMS, GRPO, edited, installed
 from trainconform.fixtures.scripts.options import overrides_in
 
@@ -75,6 +75,12 @@ def test_verl_validates_a_recipe_at_its_real_sizes(tmp_path):
     assert (done.status, done.ids("failed")) == (1, {"launch.runs"})
     for launch, said in zip(broken, ["algorithm.gama", "clip_ratio_hgih", "(315) must be divisible"], strict=True):
         assert launch["outcome"] == "failed" and said in launch["reason"] and " at verl/" in launch["reason"]
+
+
+def test_a_gspo_that_ignores_its_aggregation_fails_and_is_told_what_to_declare(tmp_path):
+    gspo = f"job.sh {ACTOR}.policy_loss.loss_mode=gspo"
+    done, _ = launches("verl", tmp_path, gspo, source=checkout("verl-1dda039"))
+    assert done.ids("failed") == {"launch.gradient"} and "--set objective.gspo_aggregation=sequence-mean" in done.out
 
 
 def test_trl_validates_a_config_at_its_real_sizes(tmp_path):

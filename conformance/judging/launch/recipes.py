@@ -11,7 +11,7 @@ from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.sequences import require_steps
 from trainconform.conformance.judging.update import ExpectedOfActor, require_actor, require_critic
 from trainconform.contract.observation import Update
-from trainconform.contract.policies import Declared
+from trainconform.contract.policies import Declared, Objective
 from trainconform.contract.raised import Raised
 from trainconform.contract.recipe_launcher import RecipeSeen
 from trainconform.contract.token_recipe import TokenRecipe
@@ -66,9 +66,21 @@ def _is_silent(setting: str, batch: Batch, declared: Declared) -> bool:
     )
 
 
+def _cure(update: Update, declared: Declared) -> str:
+    """GSPO was published as a mean over sequences, and some trainers keep to that whatever their options say."""
+    if update.recipe.surrogate != "gspo" or update.recipe.aggregation == "sequence-mean":
+        return ""
+    policy = declared.policy(Objective).model_copy(update={"gspo_aggregation": "sequence-mean"})
+    try:
+        require_actor(Batch(update, replace(declared, policies={**declared.policies, Objective: policy})), "")
+    except Violation:
+        return ""
+    return " (it would be with --set objective.gspo_aggregation=sequence-mean)"
+
+
 def require_gradients(seen: RecipeSeen, declared: Declared) -> Remark:
     batch = Batch(_update(seen), declared)
-    remarks = [require_actor(batch, "the gradient is not the oracle's")]
+    remarks = [require_actor(batch, f"the gradient is not the oracle's{_cure(batch.update, declared)}")]
     if batch.recipe.estimator == "gae":
         remarks.append(require_critic(batch, "the critic's gradient is not the oracle's"))
     # In a job of one step no ratio ever leaves 1, so its clips bear on nothing.
