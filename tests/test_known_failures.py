@@ -1,8 +1,10 @@
 """A known failure keeps CI green, and hides no other."""
 
+import shutil
+
 import pytest
 
-from tests.commands import FAST, FORK, RELATIVE_INDICES, trainconform
+from tests.commands import FAST, FORK, RELATIVE_INDICES, ROOT, trainconform
 from tests.forks import claiming, edit_fork, write_fork
 from trainconform.runner.settings import settings_in
 
@@ -74,11 +76,14 @@ def test_a_pinned_failure_that_spreads_or_changes_is_new(new, words, tmp_path):
     assert done.status == 1 and words in done.checks["schedule.offsets"]["message"]
 
 
-def test_a_pin_of_the_first_release_opens_and_asks_to_be_written_again(tmp_path):
-    listed = '[known-failures]\n"schedule.offsets" = {reason = "ticket 7", findings = ["5d41c0-9e1f-36-07b2"]}\n'
-    (claiming(write_fork(tmp_path, LATE_STEPS), "schedule") / "trainconform.toml").write_text(ADAPTER + listed)
-    done = trainconform("run", "--select=schedule.offsets", "-n1", cwd=tmp_path)
-    assert done.status == 1 and "run `trainconform init --pin` again" in done.checks["schedule.offsets"]["message"]
+def test_a_pin_of_the_first_release_holds_until_the_failure_changes(tmp_path):
+    claiming(write_fork(tmp_path, SHORT_DATA, SILENTLY), "prompts")
+    shutil.copy(ROOT / "tests/stored/v1/pinned.toml", tmp_path / "trainconform.toml")
+    options = "--select=prompts.guards", "-n1", "--seed=5"
+    done = trainconform("run", *options, cwd=tmp_path)
+    assert (done.status, done.ids("known-failure")) == (0, {"prompts.guards"})
+    done = trainconform("run", *options, cwd=edit_fork(tmp_path, ("prompts", "if batch_size % repeats:", "if False:")))
+    assert done.status == 1 and "run `trainconform init --pin` again" in done.checks["prompts.guards"]["message"]
 
 
 def test_pinning_keeps_what_the_user_wrote_and_drops_what_is_mended(tmp_path):
