@@ -142,7 +142,7 @@ def language_models(session: nox.Session) -> None:
     """The tests that need verl, TRL, megatron-core or peft, which `tests` skips."""
     set_up_language_models(session)
     files = "tests/test_language_model_adapters.py", "tests/test_recipes.py", "tests/test_megatron.py"
-    files += ("tests/test_own_sampler.py",)
+    files += "tests/test_own_sampler.py", "tests/test_accelerate.py", "tests/test_guard.py"
     files += ("tests/test_gpu_machines.py::test_verl_beside_flash_attn_is_judged_on_the_cpu",)
     run_tests(session, *files)
 

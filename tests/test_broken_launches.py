@@ -19,12 +19,6 @@ def toy(tmp_path):
     return partial(edited_example, "toy_launch", tmp_path / "toy")
 
 
-@pytest.fixture
-def toy_sampler(tmp_path):
-    pytest.importorskip("peft")
-    return partial(edited_example, "toy_sampler", tmp_path / "toy")
-
-
 def after(line, statement):
     return "train.py", line, f"{line}{statement}\n"
 
@@ -141,13 +135,6 @@ def test_the_job_gets_what_its_script_exports(toy):
     assert (launch.outcome, list(launch.unjudged)) == ("passed", ["$LATE"]), launch.reason
 
 
-def test_the_real_number_of_ranks_is_validated(toy_sampler):
-    check = "assert args.prompts % ranks == 0, 'oops'\ntorch.manual_seed(rank)"
-    folder = toy_sampler(("train.py", "torch.manual_seed(rank)", check))
-    (divides, does_not), findings = launched(folder, "train.sh", "train.sh --prompts 36")
-    assert (divides.outcome, does_not.outcome) == ("passed", "failed") and "oops" in findings["launch.runs"].got
-
-
 @pytest.mark.parametrize(
     ("statement", "expected"),
     [
@@ -163,26 +150,12 @@ def test_a_nan_reward_excuses_only_a_refusal_that_it_causes(statement, expected,
     assert {law: witness.only_warns for law, witness in findings.items()} == expected
 
 
-def test_a_crash_that_only_bf16_meets_is_not_put_down_to_the_nan_reward(toy_sampler):
-    gather = "    scores = accelerator.gather("
-    (launch,), findings = launched(
-        toy_sampler(("train.py", gather, f"    iteration and batches[0][1][0].numpy()\n{gather}"))
-    )
-    assert launch.outcome == "failed" and "BFloat16" in findings["launch.runs"].got
-
-
 def test_lines_of_a_job_whose_gradient_is_not_judged_ran_under_no_law(toy):
     folder = committed(toy(("adapter.py", '"optimizer": "adamw"', '"algorithm": "nft"')))
     (folder / "train.py").write_text((folder / "train.py").read_text().replace(STEP, "    optimizer.step(None)\n"))
     done = trainconform("run", *TOY, "--source", ".", "--since", "main", "--strict", cwd=folder)
     (changed,) = done.report["since"]["files"]
     assert done.status == 1 and [line["ran"] for line in changed["hunks"][0] if line["sign"] == "+"] == [False], done
-
-
-def test_an_entry_point_with_its_own_sampler_can_be_the_launch(toy_sampler):
-    launch = "train.py --model stabilityai/stable-diffusion-3.5-medium --prompt-file p --samples 2 --steps 3"
-    (result,), _ = launched(toy_sampler(), launch)
-    assert result.outcome == "passed" and "launch.gradient" in result.held, result.reason
 
 
 def test_flow_grpos_entry_point_can_be_the_launch(tmp_path):

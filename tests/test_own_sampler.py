@@ -225,3 +225,22 @@ def test_flow_grpo_fails_with_the_sign_of_its_loss_flipped(tmp_path):
     script = fork / "scripts/train_sd3.py"
     script.write_text(script.read_text("utf-8").replace("loss = policy_loss", "loss = -policy_loss"), "utf-8")
     assert trainconform(*options, cwd=fork).ids("failed") == {"launch.gradient"}
+
+
+def test_the_real_number_of_ranks_is_validated(toy):
+    check = "assert args.prompts % ranks == 0, 'oops'\ntorch.manual_seed(rank)"
+    folder = toy(("train.py", "torch.manual_seed(rank)", check))
+    (divides, does_not), findings = launched(folder, "train.sh", "train.sh --prompts 36")
+    assert (divides.outcome, does_not.outcome) == ("passed", "failed") and "oops" in findings["launch.runs"].got
+
+
+def test_a_crash_that_only_bf16_meets_is_not_put_down_to_the_nan_reward(toy):
+    gather = "    scores = accelerator.gather("
+    (launch,), findings = launched(toy(("train.py", gather, f"    iteration and batches[0][1][0].numpy()\n{gather}")))
+    assert launch.outcome == "failed" and "BFloat16" in findings["launch.runs"].got
+
+
+def test_an_entry_point_with_its_own_sampler_can_be_the_launch(toy):
+    launch = "train.py --model stabilityai/stable-diffusion-3.5-medium --prompt-file p --samples 2 --steps 3"
+    (result,), _ = launched(toy(), launch)
+    assert result.outcome == "passed" and "launch.gradient" in result.held, result.reason
