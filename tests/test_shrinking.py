@@ -72,3 +72,10 @@ def test_dance_grpos_accumulation_that_leaves_samples_over_is_not_evened_out(tmp
     launch = "scripts/finetune/finetune_flux_grpo.sh --gradient_accumulation_steps 5"
     done = launched("DanceGRPO-15cc71d", launch, tmp_path)
     assert "launch.trains-once" in done.ids("failed"), done
+
+
+def test_flow_factorys_prompt_set_that_is_too_small_for_a_rollout_stays_so(tmp_path):
+    done = launched(
+        "Flow-Factory-a0b2bc5", "examples/grpo/lora/flux1/default.yaml --data.max_dataset_size 20", tmp_path
+    )
+    assert done.ids("failed") == {"launch.runs"} and "dataset size" in done.out, done
