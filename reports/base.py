@@ -24,6 +24,8 @@ def _made_plain(value: object, info: ValidationInfo) -> object:
 
 
 Plain = Annotated[str, BeforeValidator(_made_plain)]
+Verbatim = Annotated[str, BeforeValidator(lambda value: plain(value) if isinstance(value, str) else value)]
+"""For what the suite reads back, and so must stay as it is even where a short secret happens to look like it."""
 
 
 class Record(BaseModel):

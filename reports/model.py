@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat
 
-from trainconform.reports.base import Plain, Record
+from trainconform.reports.base import Plain, Record, Verbatim
 from trainconform.reports.figures import Figure, LaunchPath
 from trainconform.reports.since import Since
 
@@ -80,7 +80,7 @@ class Check(Record):
     remark: Witness | None = None
     """The most telling case that held."""
     known_reason: Plain | None = None
-    pins: dict[Plain, list[Plain]] = Field(default_factory=dict)
+    pins: dict[Verbatim, list[Verbatim]] = Field(default_factory=dict)
     """By mode, one for each way in which the law broke, where all were looked for."""
     replay: Plain | None = None
 

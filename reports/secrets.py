@@ -23,18 +23,18 @@ HIDDEN = "***"
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _OF_A_SECRET = re.compile(
     r"secret|passw|passphrase|credential|webhook|\b(auth|authorization|bearer|cookies?|creds|dsn|sig|signature)\b"
-    r"|\w (pass|pwd|pw)$|(api|access|private|license|hf|hub|wandb|swanlab|github|bot) ?(key|token)\b"
+    r"|\w (pass|pwd|pw)$|(api|access|private|license|hf|hub|wandb|swanlab|github|bot) ?(keys?|token)\b"
 )
 # These name a column, a special token or where a secret is kept, as in `prompt_key`, `eos_token` and `auth_file`.
 _OF_NO_SECRET = re.compile(
     r"\b(file|path|dir|sock|type|mode|method|env)$|\b(prompt|input|output|label|reward|answer|metadata|tools?|images?"
     r"|videos?|text|messages?|fn|sort|group|eos|bos|pad|unk|sep|mask|stop|start|end|per) (key|token)$"
 )
-_NO_VALUE = re.compile(r"true|false|none|null|yes|off|\*+|[$⟨{<].*", re.IGNORECASE)
+_NO_VALUE = re.compile(r"(?i:true|false|none|null|yes|off)|\*+|⟨.*⟩|<[^<>]*>|\$?\{.*\}|\$\(.*|\$[A-Z_][A-Z0-9_]*")
 _SHORTEST_NAMED, _SHORTEST_DOUBTFUL = 3, 8
 
 _KNOWN_LOOKS = re.compile(
-    r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v1_)(?=[\w-]*[A-Za-z0-9]{16})[\w-]+"
+    r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v1_)(?=[\w-]{0,60}[A-Za-z0-9]{16})[\w-]+"
     r"|\bA[KS]IA[0-9A-Z]{16}|\bAIza[\w-]{30,}|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|(?<=\bBearer )[\w.~+/=-]{8,}"
 )
 _URL = re.compile(r"""\b[a-z][a-z0-9+.-]{1,30}://(?:([^\s/'"]*)@)?([^\s/?#'"]*)([^\s?#'"]*)([^\s'"]*)""")
@@ -44,10 +44,15 @@ _GIVEN_IN_QUOTES = re.compile(
     r"""(?<![\w.-])([\w.-]{1,100})(?:\\?["']\]?\s*[:=]|(?::\s*[\w |]{1,20})?\s*=|:|["'],(?:[^()]{0,80}default=)?)"""
     r"""\s*[bfr]?(?=(\\?["'])((?:(?!\2).){1,4000})\2)"""
 )
+# `API_KEY = args.key or "value"` and `API_KEYS = ["one", "other"]`. A call or a lookup may name a secret instead.
+_ASSIGNED = re.compile(r"""(?m)^[ \t]*([\w.]{1,100})[ \t]*=[ \t]*(?:[^\n]{0,200}\b(?:or|else) |[\[(])(.{1,4000})""")
+# `--flag value` within a text, which may also be a sentence about that flag.
+_GIVEN_AFTER_A_FLAG = re.compile(r"""(?<![\w-])(--[\w.-]{1,100}) +([^\s'"-][^\s'"]{0,4000})""")
+_A_WORD_OR_A_NAME = re.compile(r"[a-z_.]+[.,:;)]*|[A-Z]+")
 # `NAME=value` as a word of a shell or a query, and `name: value` as in YAML.
-_GIVEN_BARE = re.compile(r"""(?<![\w.-])([\w.-]{1,100})=([^\s&;,'"()\[\]{}]+)(?![^\s&;,'")\]}])""")
+_GIVEN_BARE = re.compile(r"""(?<![\w.-])([\w.-]{1,100})=([^\s&;,'"()\[\]{}]{1,500})(?![^\s&;,'")\]}])([,)]?)""")
 _GIVEN_IN_YAML = re.compile(
-    r"""(?m)(?:^[ \t-]*|[{,] ?)([\w.-]{1,100}): *([^\s,'"#{}\[\]]+)(?= *(?:$|[#,}]))""",
+    r"""(?m)(?:^[ \t-]*|[{,] ?)([\w.-]{1,100}): *([^\s,'"#(){}\[\]]+)(?= *(?:$|[#,}]))""",
 )
 
 
@@ -58,7 +63,9 @@ def _looks_random(text: str) -> bool:
 
 
 def _is_named_a_secret(name: str, value: str, *, may_be_code: bool = False) -> bool:
-    words = " ".join(_WORD.findall(name.rpartition(".")[2])).lower()
+    # Of a nested option the last part tells, unless that is as empty as in `webhook.url`.
+    last = re.sub(r"\.(url|value)$", "", name).rpartition(".")[2]
+    words = " ".join(_WORD.findall(last)).lower()
     if _NO_VALUE.fullmatch(value) or _OF_NO_SECRET.search(words):
         return False
     if _OF_A_SECRET.search(words):
@@ -77,6 +84,8 @@ def _in_urls(text: str) -> Iterator[str]:
         # Whoever knows a webhook's path can post to it.
         if "hook" in (host + path).lower():
             yield from (part for part in (path[1:], *path.split("/")[-1:]) if len(part) >= _SHORTEST_DOUBTFUL)
+        pairs = (part.partition("=") for part in re.split(r"[?&#]", query))
+        yield from (value for name, _, value in pairs if _is_named_a_secret(name, value))
         yield from filter(_looks_random, re.split(r"[/?&=#]", path + query))
 
 
@@ -84,14 +93,21 @@ def _in_text(text: str) -> Iterator[str]:
     yield from _KNOWN_LOOKS.findall(text)
     yield from _in_urls(text)
     yield from (value for _, value in _QUOTED.findall(text) if _looks_random(value) and not re.search(r"[\s/]", value))
-    for name, _, value in _GIVEN_IN_QUOTES.findall(text):
-        if _is_named_a_secret(name, value, may_be_code=True):
-            yield value
-    for name, value in (*_GIVEN_BARE.findall(text), *_GIVEN_IN_YAML.findall(text)):
-        # In Python, `api_key=args.api_key` only hands a secret on.
-        hands_it_on = value.rpartition(".")[2].strip("_").lower() == name.rpartition(".")[2].lower()
-        if _is_named_a_secret(name, value, may_be_code=True) and not hands_it_on:
-            yield value
+    yield from (value for name, value in _given_in(text) if _is_named_a_secret(name, value, may_be_code=True))
+
+
+def _given_in(text: str) -> Iterator[tuple[str, str]]:
+    """Each name in the text with the value that it is given, where that is no variable's name or word of a sentence."""
+    yield from ((name, value) for name, _, value in _GIVEN_IN_QUOTES.findall(text))
+    yield from ((name, value) for name, rest in _ASSIGNED.findall(text) for _, value in _QUOTED.findall(rest))
+    for flag, value in _GIVEN_AFTER_A_FLAG.findall(text):
+        if not _A_WORD_OR_A_NAME.fullmatch(value):
+            yield flag, value
+    for name, value, ends_an_argument in _GIVEN_BARE.findall(text):
+        if not (ends_an_argument and _A_WORD_OR_A_NAME.fullmatch(value)):
+            yield name, value
+    # In Python, `api_key: str` is an annotation.
+    yield from ((name, value) for name, value in _GIVEN_IN_YAML.findall(text) if value not in ("str", "bool", "int"))
 
 
 def secrets_in(value: object, name: str = "") -> set[str]:

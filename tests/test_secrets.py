@@ -37,6 +37,11 @@ def toy(tmp_path):
         ("# export HF_TOKEN=opensesame", "opensesame"),
         (f'    login("{RANDOM}")', RANDOM),
         ("401 for hf_abcdefghijklmnopqrstuvwxyzABCDEFGH", "hf_abcdefghijklmnopqrstuvwxyzABCDEFGH"),
+        ('command = "serve --api-key Zk3pQ9xw"', "Zk3pQ9xw"),
+        ('api_key = args.key or "opensesame"', "opensesame"),
+        ('API_KEYS = ["opensesame"]', "opensesame"),
+        ("log.webhook.url=https://chat.example/T1/abc", "https://chat.example/T1/abc"),
+        ("url=https://store.example/a?sig=abcdEFGH12", "abcdEFGH12"),
         ("header Bearer opensesame was refused", "opensesame"),
     ],
 )
@@ -52,6 +57,8 @@ def test_a_text_gives_its_secret_away(text, secret):
         "Client(api_key=args.api_key, password=password, token=os.environ[name])",
         "--api-key does not reach the sampler; argument --db-password: expected one argument",
         f"commit {RANDOM} at https://example.org/team/fork/pull/82?tab=files",
+        "step(x, sig=sigma); f(first_pass=loss); {key: torch.as_tensor(value, device=device)}",
+        "    api_key: str",
         "calculate_per_token_loss=True use_auth=false two_pass=off",
     ],
 )
@@ -62,6 +69,7 @@ def test_a_text_without_a_secret_stays_as_it_is(text):
 def test_options_are_read_by_their_names():
     words = ["--hf-auth", "open", "--input-key", "question_text", "+trainer.wandb_key=sesame", "--db-password=p w'd"]
     assert secrets_in_words(words) >= {"open", "sesame", "p w'd"} and "question_text" not in secrets_in_words(words)
+    assert secrets_in_words(["--db-password", "$ecret9", "--api-key", "$KEY"]) == {"$ecret9"}
     assert secrets_in({"--judge": {"models": [{"clientSecret": "tiger", "name": "clip"}]}, "PWD": "/home"}) == {"tiger"}
 
 
