@@ -35,6 +35,12 @@ ABOUT_SOMETHING_ELSE = [
     "guidance_scale is passed as 4.5, but ignored since the model is not distilled.",
     "num_frames - 1 has to be divisible by 4",
     "the learning rate is high for 4 samples",
+    "No samples were dropped",
+    "the last samples are not dropped",
+    "2 groups have zero std, keeping all samples",
+    "Sequence truncated to 77",
+    "Truncating long samples to 512 tokens",
+    "Data loader workers ignored on CPU",
 ]
 
 

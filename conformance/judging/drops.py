@@ -35,6 +35,11 @@ _ANNOUNCES = re.compile(
         ]
     )
 )
+# Clauses that use the same words, and say that all is kept or that something is only shortened.
+_DROPS_NOTHING = re.compile(
+    rf" (?:(?:no|none of the) (?:\w+ )?{_DATA}|(?:not|never) (?:be )?(?:drop|discard|skip|trim)\w*|{_KEEPS} all"
+    r"|(?:sequences?|sample) (?:\w+ )?truncated|truncating [^|]* tokens?|data ?loader workers?) [^|]*"
+)
 _COUNT = re.compile(
     rf" {_REMOVES}(?: [a-z]+){{0,2}} (?P<after>\d{{1,9}})(?: of \d+)?(?: [a-z]+){{0,2}}? (?P<unit>{_SINGLE}) "
     r"(?!per |(?:\w+ )?(?:each|every) )"
@@ -65,7 +70,8 @@ def announcements(warnings: Iterable[str], *, usual: Iterable[str] = ()) -> list
     """Those that speak of dropping samples, and are not among the `usual` ones that came where nothing was dropped."""
     found, templates = [], set(map(_without_numbers, usual))
     for warning in warnings:
-        if _without_numbers(warning) not in templates and _ANNOUNCES.search(words := _words(warning)):
+        words = _DROPS_NOTHING.sub(" | ", _words(warning))
+        if _without_numbers(warning) not in templates and _ANNOUNCES.search(words):
             count = _COUNT.search(words)
             stated = int(count["after"] or count["before"]) if count else None
             in_pairs = bool(count and (count["unit"] or count["noun"]).startswith("pair"))
