@@ -9,6 +9,7 @@ from tests.forks import Fork, edited_example, write_fork
 from trainconform.conformance import all_laws
 from trainconform.contract.cases.loops import TrainCase, usual_samples
 from trainconform.contract.recipe import Recipe
+from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.engine.evidence import Deviation
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
@@ -86,6 +87,13 @@ def test_at_another_seed_or_effort_a_pin_excuses_no_more(options, fork):
     pinned = judged(starting_at("min(step, 1)"), "schedule.offsets")
     assert judged(starting_at("min(step, 1)"), "schedule.offsets", pinned, **options).outcome == "known-failure"
     assert judged(starting_at("0"), "schedule.offsets", pinned, **options).outcome == "failed"
+
+
+def test_a_scenario_that_was_added_is_not_excused_by_an_earlier_pin(fork):
+    adapter = fork(("schedule", "first = step * pairs_per_step", "first = 0"))
+    added = [Scenario(name="added", ranks=1, prompts=840, steps=4, micro_batch_size=7)]
+    pinned = judged(adapter, "schedule.offsets")
+    assert judged(adapter, "schedule.offsets", pinned, scenarios=added).outcome == "failed"
 
 
 def test_under_strict_a_pinned_failure_hides_no_new_warning(fork):
