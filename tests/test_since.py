@@ -182,6 +182,7 @@ STEP = """
         ("self.limit", "inf", False, True),
         ("clip_grad_norm_(self.weights, self.limit)", "0", False, True),
         ("        norm = clip_grad_norm_(self.weights, self.limit)  # ran\n", "", False, False),
+        ("norm = clip_grad_norm_(self.weights, self.limit)", "return clip_grad_norm_(self.weights, inf)", False, True),
         ("optimizer.step()", "optimizer.step(None)", False, True),
         ("lr_scheduler.step()", "lr_scheduler.step(0)", False, False),
         ("= loss  #", "= -loss  #", False, False),
@@ -193,6 +194,11 @@ def test_a_line_whose_effect_no_law_sees_has_not_run_under_one(old, new, at_a_se
         (folder := tmp_path / str(is_whole)).mkdir()
         found = marks(folder, STEP, STEP.replace(old, new), judges_the_update=is_whole)
         assert found and all(ran for *_, ran in found) == expected
+
+
+def test_nor_has_a_line_that_only_feeds_such_a_one(tmp_path):
+    before = STEP.replace("norm =", "limit = 1  # ran\n        norm =").replace("self.limit", "limit")
+    assert [ran for *_, ran in marks(tmp_path, before, before.replace("limit = 1", "limit = inf"))] == [False]
 
 
 def test_a_renamed_file_has_only_its_edits_and_tests_are_no_part_of_the_trainer(fork):

@@ -33,6 +33,18 @@ def _only_reports(statement: ast.stmt) -> bool:
     return all(not isinstance(one, ast.Tuple) and any(map(_REPORTING.fullmatch, _names(one))) for one in targets)
 
 
+def _feeding(tree: ast.Module, unseen: set[int]) -> set[int]:
+    """The assignments of local names that only unseen lines read, such as that of a limit just before the clip."""
+    feeding: set[int] = set()
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)):
+        reads = [node for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+        only_there = {read.id for read in reads} - {read.id for read in reads if read.lineno not in unseen}
+        for node in ast.walk(function):
+            if isinstance(node, ast.Assign) and all(getattr(name, "id", "") in only_there for name in node.targets):
+                feeding.update(_lines(node))
+    return feeding
+
+
 def unseen_lines(tree: ast.Module, *, judges_the_update: bool) -> set[int]:
     """`judges_the_update` says that a whole launch was judged, with its own optimizer and its own clip."""
     unseen = re.compile(_SCHEDULE if judges_the_update else f"{_SCHEDULE}|{_UPDATE}", re.IGNORECASE)
@@ -43,6 +55,6 @@ def unseen_lines(tree: ast.Module, *, judges_the_update: bool) -> set[int]:
                 found.update(_lines(node))
         elif isinstance(node, ast.If | ast.While):
             found.update(_lines(node.test) if any(map(unseen.search, _names(node.test))) else ())
-        elif isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign):
+        elif isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return):
             found.update(_lines(node) if _only_reports(node) or any(map(unseen.search, _names(node))) else ())
-    return found
+    return found | _feeding(tree, found)
