@@ -77,6 +77,19 @@ def test_verl_validates_a_recipe_at_its_real_sizes(tmp_path):
         assert launch["outcome"] == "failed" and said in launch["reason"] and " at verl/" in launch["reason"]
 
 
+def test_a_misspelt_objective_is_no_objective_that_the_oracle_lacks(tmp_path):
+    done, _ = launches("verl", tmp_path, "job.sh algorithm.adv_estimator=gpro", "job.sh algorithm.adv_estimator=gpg")
+    misspelt, unknown = (launch["reason"] for launch in done.report["launches"])
+    assert "nor any file of the trainer knows" in misspelt and unknown.startswith("the oracle does not have")
+
+
+def test_a_lawful_gspo_holds_where_every_violation_is_gathered(tmp_path):
+    pinned = '"launch.other.gradient" = {reason = "soon", findings = ["5d41c0-9e1f-36-07b2"]}'
+    (tmp_path / "trainconform.toml").write_text(f"[known-failures]\n{pinned}")
+    done, (launch,) = launches("verl", tmp_path, f"job.sh {ACTOR}.policy_loss.loss_mode=gspo")
+    assert launch["outcome"] == "passed", done
+
+
 def test_a_gspo_that_ignores_its_aggregation_fails_and_is_told_what_to_declare(tmp_path):
     gspo = f"job.sh {ACTOR}.policy_loss.loss_mode=gspo"
     done, _ = launches("verl", tmp_path, gspo, source=checkout("verl-1dda039"))

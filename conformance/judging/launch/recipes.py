@@ -15,7 +15,7 @@ from trainconform.contract.policies import Declared, Objective
 from trainconform.contract.raised import Raised
 from trainconform.contract.recipe_launcher import RecipeSeen
 from trainconform.contract.token_recipe import TokenRecipe
-from trainconform.fixtures.engine.trial import NotReached, Remark, Violation
+from trainconform.fixtures.engine.trial import NotReached, Remark, Violation, gathering, part
 
 _LOUD = 10
 _TERMS = ("kl_beta", "entropy_bonus", "reward_kl_beta", "temperature", "gamma", "gae_lambda", "correction_bounds")
@@ -71,11 +71,11 @@ def _cure(update: Update, declared: Declared) -> str:
     if update.recipe.surrogate != "gspo" or update.recipe.aggregation == "sequence-mean":
         return ""
     policy = declared.policy(Objective).model_copy(update={"gspo_aggregation": "sequence-mean"})
-    try:
+    violations: list[Violation] = []
+    # They are gathered apart, since they are of a declaration that nobody made.
+    with gathering(violations), part():
         require_actor(Batch(update, replace(declared, policies={**declared.policies, Objective: policy})), "")
-    except Violation:
-        return ""
-    return " (it would be with --set objective.gspo_aggregation=sequence-mean)"
+    return "" if violations else " (it would be with --set objective.gspo_aggregation=sequence-mean)"
 
 
 def require_gradients(seen: RecipeSeen, declared: Declared) -> Remark:

@@ -29,6 +29,12 @@ class ReadRecipe(NamedTuple):
     """The options that choose which code runs, as written. Launches that differ in them share no run."""
 
 
+class UnknownValue(NotSupported):
+    def __init__(self, flag: str, value: object) -> None:
+        super().__init__(f"the oracle does not have {flag}={value}")
+        self.flag, self.value = flag, value
+
+
 class Given:
     """The options as they were written, over the parser's defaults. Notes which are read."""
 
@@ -45,7 +51,7 @@ class Given:
 
     def meaning(self, flag: str, meanings: Mapping[Any, Meaning]) -> Meaning:
         if self[flag] not in meanings:
-            raise NotSupported(f"the oracle does not have {flag}={self[flag]}")
+            raise UnknownValue(flag, self[flag])
         return meanings[self[flag]]
 
 
