@@ -60,11 +60,7 @@ def _laws(report: Report, outcome: str) -> Iterator[str]:
 
 def not_covered(report: Report) -> list[str]:
     """The launches and laws that were selected and could not be judged in full. `--strict` fails on each."""
-    launches = [
-        launch.name
-        for launch in report.launches
-        if launch.outcome == "not-covered" or (launch.outcome == "passed" and launch.not_covered)
-    ]
+    launches = [launch.name for launch in report.launches if launch.outcome == "not-covered" or launch.not_covered]
     return list(dict.fromkeys([*launches, *_laws(report, "not-covered")]))
 
 

@@ -64,6 +64,8 @@ NO_ANSWER = {
         "install",
     ),
     "a crash before parsing": (after(PARSER, "__import__('ctypes').string_at(0)"), "crashed at train.py:"),
+    "a need for a file": (after(PARSED, "raise FileNotFoundError('/data/reward.pt')"), "needs a file"),
+    "a need for a variable": (after(PARSED, "__import__('os').environ['RUN_ID']"), "a variable that is not set"),
     "a need for a GPU": (after(PARSED, "assert torch.cuda.is_available()"), "needs a GPU"),
     "a misspelt part of a stand-in": (("train.py", ").transformer", ").tranformer"), "tranformer"),
     "a program": (("train.py", SYNC, "    __import__('os').system('true')\n"), "starts a program of its own"),
@@ -123,6 +125,15 @@ def test_a_script_that_was_added_since_the_settings_were_written_is_mentioned(to
     done = trainconform("run", *TOY, "--select", "launch.runs", cwd=folder)
     assert done.status == 0 and "other scripts     new.sh" in done.out, done
     assert "new.sh" in (done.folder / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "loads", ["export $(cat .env)", "export STEPS=2; source /cluster/env.sh", "export STEPS=$(cat n)"]
+)
+def test_a_variable_that_could_not_be_read_does_not_pass_for_unset(loads, toy):
+    reads = after(PARSED, "import os; args.steps = int(os.getenv('STEPS', args.steps))")
+    (launch,), _ = launched(toy(("train.sh", "python train.py", f"{loads}\nSAMPLES=2\npython train.py"), reads))
+    assert launch.outcome == "error" and "reads $STEPS, which reading cannot resolve" in launch.reason
 
 
 def test_the_job_gets_what_its_script_exports(toy):

@@ -106,6 +106,17 @@ def test_what_may_have_been_loaded_is_not_taken_for_its_default(loader, read, ba
             assert not isinstance(error, NoTrainingCommand)
 
 
+@pytest.mark.parametrize("start", ["uv run --env-file .env", "srun --export=ALL,N=2", "BASH_ENV=.env"])
+def test_variables_that_a_starter_loads_are_not_taken_for_their_defaults(start, read):
+    with pytest.raises(NotSupported, match="not followed"):
+        read(f"{start} bash scripts/inner.sh")
+
+
+def test_a_script_of_the_checkout_is_read_though_it_is_named_as_an_environments(read, tmp_path):
+    (tmp_path / "activate").write_text("export N=2\n")
+    assert read('source ./activate\nT "${N:-1}"').args == ("2",)
+
+
 def test_what_is_assigned_after_unseen_code_is_known_again(read):
     command = read('A=1; eval "$(cat .env)"; export N=3; mkdir -p out; T --steps $N --a "$A"')
     assert command.args == ("--steps", "3", "--a", "⟨$A⟩")
@@ -190,6 +201,8 @@ def test_a_construct_that_is_not_followed_gives_no_wrong_value(script, read, bas
         ("ray job submit -- python renamed.py", 1, "renamed.py, which this checkout does not have"),
         ("python scripts/renamed.py", 1, "renamed.py, which this checkout does not have"),
         ("bash scripts/iner.sh", 1, "iner.sh, which this checkout does not have"),
+        ("python train a", 1, "did you mean train.py"),
+        ("python train.pu a", 1, "did you mean train.py"),
         ("pyhton train.py", 1, "did you mean python"),
         ("accelerate lauch train.py", 1, "did you mean accelerate launch"),
         ("set -e\npython scripts/gone.py\nT a", 2, "`set -e` ends the script"),
@@ -218,6 +231,8 @@ def test_a_broken_script_is_blamed_with_its_line(script, line, cause, read):
         "set -e; source ignored.sh",
         "set -e; cp template.sh made.sh; source made.sh",
         "set -e; source submodule/settings.sh",
+        "set -e; wget https://example.org/env.sh; source env.sh",
+        "set -e; python scripts/prepare.py; source scripts/generated.sh",
         "set -e; cd /only/its/author/has/this; source gone.sh",
         "# only in a comment\r",
         "python scripts/gone.py",

@@ -21,6 +21,10 @@ class NotSupported(CannotRun):
     """
 
 
+class Unread(NotSupported):
+    """Only running the script could tell which job it starts."""
+
+
 class BrokenLaunch(CannotRun):
     """The job would not start on a cluster either, because of its own code, options or script. `launch.runs` fails."""
 
