@@ -19,8 +19,6 @@ _NARROWED = """from trainconform.adapters import {0}
 
 
 class Narrowed({0}):
-    contracts = sorted({{*{0}.contracts, *{2!r}}})
-
     def policies_for(self, contract):
         declared = super().policies_for(contract)
         return [policy for policy in declared if policy.mode in {1!r} or contract not in {2!r}]
