@@ -82,7 +82,7 @@ def set_up(
 
 
 def set_up_language_models(session: nox.Session) -> None:
-    set_up(session, *libraries_of("trl", "verl", "miles", "slime", "miles-diffusion"), extra="test")
+    set_up(session, *libraries_of("trl", "verl", "miles", "slime", *DIFFUSION_EXTRAS), extra="test")
     if has_own_environment(session):
         session.install("--no-deps", *LANGUAGE_MODEL_TRAINERS)
 
@@ -139,11 +139,15 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def language_models(session: nox.Session) -> None:
-    """The tests that need verl, TRL, megatron-core or peft, which `tests` skips."""
+    """The tests that need verl, TRL or the libraries of another trainer, which `tests` skips."""
     set_up_language_models(session)
     files = "tests/test_language_model_adapters.py", "tests/test_recipes.py", "tests/test_megatron.py"
     files += "tests/test_own_sampler.py", "tests/test_accelerate.py", "tests/test_guard.py"
     files += ("tests/test_gpu_machines.py::test_verl_beside_flash_attn_is_judged_on_the_cpu",)
+    if os.environ.get("TRAINCONFORM_CHECKOUTS"):
+        # What these launch is a real trainer. Their other tests run in `tests`.
+        files += "tests/test_broken_launches.py", "tests/test_flow_grpo.py", "tests/test_miles_diffusion.py"
+        files += "tests/test_real_trainers.py", "tests/test_secrets.py", "tests/test_shrinking.py"
     run_tests(session, *files)
 
 

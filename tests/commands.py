@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -59,6 +60,13 @@ def checkout(name):
     if not folder.is_dir():
         pytest.skip(f"needs the checkout $TRAINCONFORM_CHECKOUTS/{name}")
     return folder
+
+
+def checkout_to_launch(name):
+    """A diffusion trainer whose launches import the libraries of its extra."""
+    if not all(map(find_spec, ["datasets", "einops", "imageio", "ml_collections", "peft"])):
+        pytest.skip("needs the diffusion trainers' extras, which `nox -s language_models` installs")
+    return checkout(name)
 
 
 def marked_processes(mark):

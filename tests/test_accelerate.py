@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.commands import checkout, trainconform
+from tests.commands import checkout_to_launch, trainconform
 from tests.forks import edited_example
 from tests.test_launches import launched
 from trainconform.contract.errors import BrokenLaunch, NotSupported
@@ -193,7 +193,7 @@ def test_autocast_keeps_no_old_weights_where_it_stands_in_for_a_backends_cast():
 def test_flow_factorys_frozen_weights_may_be_narrower_than_its_master_weights(tmp_path):
     launch = "examples/grpo/full/sd3_5/default.yaml --model.master_weight_dtype fp32"
     options = "--select", "launch", "--effort", "quick", "-n", "1", "--launch", launch
-    done = trainconform("run", "--source", checkout("Flow-Factory-a0b2bc5"), *options, cwd=tmp_path)
+    done = trainconform("run", "--source", checkout_to_launch("Flow-Factory-a0b2bc5"), *options, cwd=tmp_path)
     assert done.status == 0 and {"launch.options", "launch.gradient"} <= done.ids("passed"), done
 
 
@@ -201,5 +201,5 @@ def test_flow_factorys_frozen_weights_may_be_narrower_than_its_master_weights(tm
 def test_flow_factory_clips_at_deepspeeds_limit_whatever_its_option_says(limit, failed, tmp_path):
     launch = f"examples/grpo/lora/flux1/default.yaml --train.max_grad_norm {limit}"
     options = "--select", "launch", "--effort", "quick", "-n", "1", "--launch", launch
-    done = trainconform("run", "--source", checkout("Flow-Factory-a0b2bc5"), *options, cwd=tmp_path)
+    done = trainconform("run", "--source", checkout_to_launch("Flow-Factory-a0b2bc5"), *options, cwd=tmp_path)
     assert (done.status, done.ids("failed")) == (len(failed), failed), done

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tests.commands import checkout, committed, trainconform
+from tests.commands import checkout_to_launch, committed, trainconform
 from tests.forks import edited_example
 from tests.test_launches import STEP, SYNC, TOY, files_in, launched
 
@@ -170,9 +170,8 @@ def test_lines_of_a_job_whose_gradient_is_not_judged_ran_under_no_law(toy):
 
 
 def test_flow_grpos_entry_point_can_be_the_launch(tmp_path):
-    pytest.importorskip("ml_collections")
     launch = "scripts/train_sd3.py --config config/grpo.py:general_ocr_sd3_1gpu"
-    options = "--source", checkout("flow_grpo-a482878"), "--select", "launch", "--launch", launch
+    options = "--source", checkout_to_launch("flow_grpo-a482878"), "--select", "launch", "--launch", launch
     done = trainconform("run", *options, cwd=tmp_path)
     assert done.status == 0 and "launch.gradient" in done.ids("passed"), done
 

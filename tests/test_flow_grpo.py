@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.commands import checkout, trainconform
+from tests.commands import checkout_to_launch, trainconform
 from trainconform.fixtures.adapters.flow_grpo.launcher import FlowGrpoLauncher
 from trainconform.launches import ENTRY_POINT
 
@@ -63,7 +63,6 @@ def test_a_field_counts_where_the_script_uses_it(script, code, changes, expected
 
 
 def launch(source, script, cwd, *options):
-    pytest.importorskip("ml_collections")
     return trainconform("run", "--source", source, "--select", "launch", "--launch", script, *options, cwd=cwd)
 
 
@@ -76,13 +75,13 @@ def launch(source, script, cwd, *options):
     ],
 )
 def test_upstreams_later_launches_pass(script, has_an_oracle, tmp_path):
-    done = launch(checkout("flow_grpo-c419168"), f"scripts/{script}", tmp_path)
+    done = launch(checkout_to_launch("flow_grpo-c419168"), f"scripts/{script}", tmp_path)
     assert done.status == 0 and ("launch.gradient" in done.ids("passed")) == has_an_oracle, done
 
 
 def test_a_kl_term_with_another_variance_fails_until_it_is_declared(tmp_path):
     unwanted = shutil.ignore_patterns("dataset", ".git")
-    fork = shutil.copytree(checkout("flow_grpo-a482878"), tmp_path / "fork", ignore=unwanted)
+    fork = shutil.copytree(checkout_to_launch("flow_grpo-a482878"), tmp_path / "fork", ignore=unwanted)
     step, returned = fork / "flow_grpo/diffusers_patch/sd3_sde_with_logprob.py", "prev_sample_mean, std_dev_t"
     step.write_text(step.read_text("utf-8").replace(returned, f"{returned} * (-dt).sqrt()"), "utf-8")
     done = launch(fork, "scripts/multi_node/sd3/main.sh", tmp_path)

@@ -137,9 +137,8 @@ assert all(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=is_barred,
 
 
 def test_a_checkout_that_has_been_trained_in_is_judged_and_left_as_it_was(tmp_path):
-    pytest.importorskip("peft")
     unwanted = shutil.ignore_patterns(".git", "assets")
-    used = shutil.copytree(commands.checkout("DanceGRPO-15cc71d"), tmp_path / "used", ignore=unwanted)
+    used = shutil.copytree(commands.checkout_to_launch("DanceGRPO-15cc71d"), tmp_path / "used", ignore=unwanted)
     for name in ("images/flux_0_0.png", "hps_ckpt/HPS_v2.1_compressed.pt", "reward.txt"):
         (used / name).parent.mkdir(exist_ok=True)
         (used / name).write_text("from an earlier job")

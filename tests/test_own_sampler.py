@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from tests.commands import checkout, trainconform
+from tests.commands import checkout_to_launch, trainconform
 from tests.forks import edited_example
 from tests.test_launches import launched
 
@@ -219,7 +219,9 @@ def test_a_launch_needs_no_seam_of_another_contract(toy):
 
 
 def test_flow_grpo_fails_with_the_sign_of_its_loss_flipped(tmp_path):
-    fork = shutil.copytree(checkout("flow_grpo-c1b1b1f"), tmp_path / "fork", ignore=shutil.ignore_patterns("dataset"))
+    fork = shutil.copytree(
+        checkout_to_launch("flow_grpo-c1b1b1f"), tmp_path / "fork", ignore=shutil.ignore_patterns("dataset")
+    )
     options = "run", "--source", ".", "--select", "launch", "--launch", "scripts/multi_node/main.sh"
     assert trainconform(*options, cwd=fork).status == 0
     script = fork / "scripts/train_sd3.py"

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import yaml
 
-from tests.commands import checkout, committed, trainconform
+from tests.commands import checkout_to_launch, committed, trainconform
 from tests.forks import edited_example
 from tests.test_broken_launches import PARSED, PARSER, after
 from tests.test_launches import TOY, launched
@@ -115,8 +115,7 @@ def test_launches_that_differ_only_in_a_secret_stay_apart(toy):
 
 
 def test_a_key_among_flow_factorys_rewards_is_not_listed_with_the_overrides(tmp_path):
-    pytest.importorskip("datasets")
-    source = checkout("Flow-Factory-a0b2bc5")
+    source = checkout_to_launch("Flow-Factory-a0b2bc5")
     config = yaml.safe_load((source / "examples/grpo/lora/flux1/default.yaml").read_bytes())
     config["rewards"][0]["api_key"] = "opensesame"
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(config))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.commands import checkout, trainconform
+from tests.commands import checkout_to_launch, trainconform
 from trainconform.contract.policies import Launch
 from trainconform.contract.recipe import Recipe
 from trainconform.fixtures.observe.launch import planning
@@ -59,7 +59,7 @@ def test_the_last_request_of_a_group_is_short_only_if_it_is_in_the_real_job(real
 
 def launched(name, launch, cwd):
     options = "--select", "launch", "--effort", "quick", "-n", "1"
-    return trainconform("run", "--source", checkout(name), "--launch", launch, *options, cwd=cwd)
+    return trainconform("run", "--source", checkout_to_launch(name), "--launch", launch, *options, cwd=cwd)
 
 
 def test_flow_factorys_sde_steps_fit_under_an_objective_without_an_oracle(tmp_path):

@@ -81,7 +81,7 @@ def test_lines_count_from_workers_ranks_and_launches_and_add_up_over_stages(tmp_
     fork = committed(claiming(write_fork(tmp_path), "schedule", "ranks", "launch"))
     (fork / "trainconform.toml").write_text(
         'adapter = "adapter.py:Fork"\n[stages.a]\nselect = ["schedule"]\n[stages.b]\nselect = ["ranks.gradient"]\n'
-        '[stages.c]\nselect = ["launch.runs"]\n'
+        '[stages.c]\nselect = ["launch.gradient"]\n'
     )
     edit_fork(
         fork,
