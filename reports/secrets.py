@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
@@ -37,6 +37,8 @@ _KNOWN_LOOKS = re.compile(
     r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v1_)(?=[\w-]{0,60}[A-Za-z0-9]{16})[\w-]+"
     r"|\bA[KS]IA[0-9A-Z]{16}|\bAIza[\w-]{30,}|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|(?<=\bBearer )[\w.~+/=-]{8,}"
 )
+# Words of three letters or more, one of them long, between capitals and digits, as in `SD3Transformer2DModel`.
+_NAME_OF_A_CLASS = re.compile(r"(?=.*[a-z]{5})(?:[A-Z][a-z]{2,}|[A-Z0-9])+")
 _URL = re.compile(r"""\b[a-z][a-z0-9+.-]{1,30}://(?:([^\s/'"]*)@)?([^\s/?#'"]*)([^\s?#'"]*)([^\s'"]*)""")
 _QUOTED = re.compile(r"""(?<!\\)(\\?["'])((?:(?!\1).){1,4000})\1""")
 # `name = "value"`, `"name": "value"`, `env["NAME"] = "value"`, `name: str = "value"` and `get("NAME", "value")`.
@@ -57,8 +59,8 @@ _GIVEN_IN_YAML = re.compile(
 
 
 def _looks_random(text: str) -> bool:
-    """A long run in which letters and digits keep changing places, as they do in no name of a model or a class."""
-    runs = re.findall(r"[A-Za-z0-9]{20,}", text)
+    """A long run in which letters and digits keep changing places, and which is not made of words."""
+    runs = filterfalse(_NAME_OF_A_CLASS.fullmatch, re.findall(r"[A-Za-z0-9]{20,}", text))
     return any(sum(one.isdigit() != other.isdigit() for one, other in pairwise(run)) >= 4 for run in runs)
 
 

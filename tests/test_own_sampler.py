@@ -244,5 +244,9 @@ def test_a_crash_that_only_bf16_meets_is_not_put_down_to_the_nan_reward(toy):
 
 def test_an_entry_point_with_its_own_sampler_can_be_the_launch(toy):
     launch = "train.py --model stabilityai/stable-diffusion-3.5-medium --prompt-file p --samples 2 --steps 3"
-    (result,), _ = launched(toy(), launch)
-    assert result.outcome == "passed" and "launch.gradient" in result.held, result.reason
+    folder = toy()
+    (folder / "alone.sh").write_text(f"python {launch}")
+    (named, alone), _ = launched(folder, launch, "alone.sh")
+    assert named.outcome == "passed" and {"launch.gradient", "launch.same-collectives"} <= {*named.held}, named.reason
+    assert alone.outcome == "passed" and "launch.gradient" in alone.held, alone.reason
+    assert "launch.same-collectives" not in alone.held

@@ -59,6 +59,7 @@ def test_a_text_gives_its_secret_away(text, secret):
         f"commit {RANDOM} at https://example.org/team/fork/pull/82?tab=files",
         "step(x, sig=sigma); f(first_pass=loss); {key: torch.as_tensor(value, device=device)}",
         "    api_key: str",
+        "'SD3Transformer2DModel' object has no attribute 'module'; 'Flux2Transformer2DModel' is not callable",
         "calculate_per_token_loss=True use_auth=false two_pass=off",
     ],
 )
