@@ -244,9 +244,14 @@ def test_a_crash_that_only_bf16_meets_is_not_put_down_to_the_nan_reward(toy):
 
 def test_an_entry_point_with_its_own_sampler_can_be_the_launch(toy):
     launch = "train.py --model stabilityai/stable-diffusion-3.5-medium --prompt-file p --samples 2 --steps 3"
-    folder = toy()
+    (result,), _ = launched(toy(), launch)
+    assert result.outcome == "passed" and "launch.gradient" in result.held, result.reason
+
+
+def test_an_entry_point_gets_several_ranks_unless_a_script_starts_it_with_plain_python(toy):
+    launch = "train.py --model stabilityai/stable-diffusion-3.5-medium --prompt-file p --samples 2 --steps 3"
+    gather = "    scores = accelerator.gather("
+    folder = toy(("train.py", gather, f"    1 / (1 - accelerator.process_index)\n{gather}"))
     (folder / "alone.sh").write_text(f"python {launch}")
-    (named, alone), _ = launched(folder, launch, "alone.sh")
-    assert named.outcome == "passed" and {"launch.gradient", "launch.same-collectives"} <= {*named.held}, named.reason
-    assert alone.outcome == "passed" and "launch.gradient" in alone.held, alone.reason
-    assert "launch.same-collectives" not in alone.held
+    (named, alone), findings = launched(folder, launch, "alone.sh")
+    assert (named.outcome, alone.outcome) == ("failed", "passed") and "ZeroDivisionError" in findings["launch.runs"].got
