@@ -13,6 +13,8 @@ import pytest
 from tests.commands import checkout, command
 
 EIGHT_CONTRACTS = "flatten,sigmas,split,schedule,conditioning,guidance,sde,gradient"
+# Launches need libraries that would slow F, so they are timed in an environment of their own.
+ALL_BUT_LAUNCH = f"{EIGHT_CONTRACTS},advantages,ranks"
 
 
 def memory_of_family(process):
@@ -53,9 +55,9 @@ def certify(benchmark, figure, f, tmp_path):
     [
         ("eight contracts", ["--select", EIGHT_CONTRACTS], 8, 2),
         ("ranks", ["--select", "ranks"], 6, 3),
-        ("every contract", [], 10, 3),
+        ("every contract", ["--select", ALL_BUT_LAUNCH], 10, 3),
         ("stage-a-cpu", ["--stage", "stage-a-cpu"], 3, 2),
-        ("quick effort", ["--effort", "quick"], 5, 3),
+        ("quick effort", ["--select", ALL_BUT_LAUNCH, "--effort", "quick"], 5, 3),
     ],
 )
 def test_miles_diffusion(name, options, seconds_in_f, gigabytes, certify):
@@ -125,11 +127,13 @@ def test_every_contract_and_all_launches(certify):
     assert [launch["outcome"] in ("passed", "failed") for launch in report["launches"]] == [True] * 6
 
 
-@pytest.mark.parametrize("name", ["miles_diffusion-f752c7f", "slime-bbb198d"])
-def test_noting_changed_lines(name, figure, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "contracts"), [("miles_diffusion-f752c7f", ALL_BUT_LAUNCH), ("slime-bbb198d", "packing,advantages")]
+)
+def test_noting_changed_lines(name, contracts, figure, tmp_path):
     def seconds(*more):
-        started = time.perf_counter()
-        done = subprocess.run(command("run", "--source", checkout(name), *more), cwd=tmp_path, capture_output=True)
+        started, options = time.perf_counter(), ("--source", checkout(name), "--select", contracts, *more)
+        done = subprocess.run(command("run", *options), cwd=tmp_path, capture_output=True)
         assert done.returncode in (0, 1)
         return time.perf_counter() - started
 

@@ -153,3 +153,10 @@ def test_a_recipe_is_validated_at_its_real_sizes_and_names_what_is_unjudged(tmp_
     assert {"numpy.__version__", "torch.distributed.new_group", "sys.argv"} <= {
         shim.partition(":")[0] for shim in done.report["shims"]
     }
+
+
+@needs_megatron
+def test_the_process_that_validated_a_recipe_trains_for_no_other_law(tmp_path):
+    options = "--select=launch.runs,objective.on-policy", "--launch=scripts/run-glm4-9B.sh", "--effort=quick", "-n1"
+    done = trainconform("run", f"--source={checkout(SLIME)}", *options, cwd=tmp_path)
+    assert (done.status, done.ids("passed")) == (0, {"launch.runs", "objective.on-policy"}), done
