@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import filterfalse, pairwise
+from itertools import pairwise
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
@@ -59,8 +59,8 @@ _GIVEN_IN_YAML = re.compile(
 
 
 def _looks_random(text: str) -> bool:
-    """A long run in which letters and digits keep changing places, and which is not made of words."""
-    runs = filterfalse(_NAME_OF_A_CLASS.fullmatch, re.findall(r"[A-Za-z0-9]{20,}", text))
+    """A long run in which letters and digits keep changing places."""
+    runs = re.findall(r"[A-Za-z0-9]{20,}", text)
     return any(sum(one.isdigit() != other.isdigit() for one, other in pairwise(run)) >= 4 for run in runs)
 
 
@@ -94,7 +94,9 @@ def _in_urls(text: str) -> Iterator[str]:
 def _in_text(text: str) -> Iterator[str]:
     yield from _KNOWN_LOOKS.findall(text)
     yield from _in_urls(text)
-    yield from (value for _, value in _QUOTED.findall(text) if _looks_random(value) and not re.search(r"[\s/]", value))
+    for _, value in _QUOTED.findall(text):
+        if _looks_random(value) and not (re.search(r"[\s/]", value) or _NAME_OF_A_CLASS.fullmatch(value)):
+            yield value
     yield from (value for name, value in _given_in(text) if _is_named_a_secret(name, value, may_be_code=True))
 
 

@@ -248,6 +248,14 @@ def test_an_entry_point_with_its_own_sampler_can_be_the_launch(toy):
     assert result.outcome == "passed" and "launch.gradient" in result.held, result.reason
 
 
+def test_an_entry_point_is_held_to_its_real_sizes(toy):
+    launch = "train.py --model stabilityai/stable-diffusion-3.5-medium --prompt-file p --samples 2 --steps"
+    made = "accelerator = Accelerator("
+    folder = toy(("train.py", made, f"assert args.steps < 30, 'too many steps'\n{made}"))
+    (few, many), findings = launched(folder, f"{launch} 20", f"{launch} 40")
+    assert (few.outcome, many.outcome) == ("passed", "failed") and "too many steps" in findings["launch.runs"].got
+
+
 def test_an_entry_point_gets_several_ranks_unless_a_script_starts_it_with_plain_python(toy):
     launch = "train.py --model stabilityai/stable-diffusion-3.5-medium --prompt-file p --samples 2 --steps 3"
     gather = "    scores = accelerator.gather("

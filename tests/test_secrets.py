@@ -42,6 +42,7 @@ def toy(tmp_path):
         ('API_KEYS = ["opensesame"]', "opensesame"),
         ("log.webhook.url=https://chat.example/T1/abc", "https://chat.example/T1/abc"),
         ("url=https://store.example/a?sig=abcdEFGH12", "abcdEFGH12"),
+        ("https://store.example/Summer2024Winter2025Spring/a", "Summer2024Winter2025Spring"),
         ("header Bearer opensesame was refused", "opensesame"),
     ],
 )
