@@ -14,9 +14,9 @@ from trainconform.contract.data import Rollout
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, Observation
 from trainconform.contract.policies import Conditioning, Declared
+from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, flag, part, relevant
-from trainconform.fixtures.families import diffusion
 from trainconform.fixtures.observe.conditioning import LAST_ROW_ALONE, Built
 from trainconform.fixtures.probes.conditioning import FORWARDS, IN_THE_LOOP, INPUTS, mixes_shapes
 

@@ -10,9 +10,9 @@ from trainconform.contract.cases.diffusion import CombineCase
 from trainconform.contract.cases.loops import TrainCase
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Declared, Guidance
+from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Remark, Trial, Violation, flag, part, relevant
-from trainconform.fixtures.families import diffusion
 from trainconform.fixtures.probes.guidance import COMBINED, IN_THE_LOOP, Runs, sides
 from trainconform.reference import guidance as oracle
 

@@ -6,13 +6,14 @@ from functools import partial
 from itertools import chain
 
 from trainconform.conformance.judging.expected import closest
-from trainconform.conformance.judging.launch import endings, groups, options, own_sampler, pairs, recipes, resume
-from trainconform.conformance.judging.launch.gradient import ExpectedInLaunch, require_no_gradient, switched_on
-from trainconform.conformance.judging.launch.on_policy import FirstForwards, require_whole_texts, text_lengths
-from trainconform.conformance.judging.launch.rounds import rounds, stopped_early, within
-from trainconform.conformance.judging.launch.scores import with_advantages
-from trainconform.conformance.judging.launch.weights import furthest_weight
 from trainconform.conformance.judging.tolerance import DRIFTS
+from trainconform.conformance.launch import recipes
+from trainconform.conformance.launch.diffusion import endings, groups, options, own_sampler, pairs, resume
+from trainconform.conformance.launch.diffusion.gradient import ExpectedInLaunch, require_no_gradient, switched_on
+from trainconform.conformance.launch.diffusion.on_policy import FirstForwards, require_whole_texts, text_lengths
+from trainconform.conformance.launch.diffusion.rounds import rounds, stopped_early, within
+from trainconform.conformance.launch.diffusion.scores import with_advantages
+from trainconform.conformance.launch.diffusion.weights import furthest_weight
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.cases.launch import LaunchCase
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen

@@ -10,9 +10,9 @@ from tests.commands import checkout_to_launch, trainconform
 from tests.forks import edited_example
 from tests.test_launches import launched
 from trainconform.contract.errors import BrokenLaunch, NotSupported
-from trainconform.fixtures.launching.precision import cast_on_every_forward
-from trainconform.fixtures.observe.launch.accelerate import exported, precision_of
-from trainconform.fixtures.scripts.reading import read_launch
+from trainconform.fixtures.jobs.accelerate import exported, precision_of
+from trainconform.fixtures.jobs.scripts.reading import read_launch
+from trainconform.fixtures.jobs.stand_ins.precision import cast_on_every_forward
 
 pytest.importorskip("peft")
 

@@ -9,8 +9,15 @@ from trainconform.conformance import all_laws
 
 
 def test_no_law_case_or_tolerance_knows_a_trainer():
-    folders = "conformance", "reference", "fixtures/probes", "fixtures/families", "fixtures/observe", "fixtures/engine"
-    folders += "fixtures/launching", "fixtures/scripts"
+    folders = (
+        "conformance",
+        "reference",
+        "fixtures/probes",
+        "fixtures/checkpoints/families",
+        "fixtures/observe",
+        "fixtures/engine",
+    )
+    folders += "fixtures/launching", "fixtures/jobs/scripts"
     for file in (file for folder in folders for file in (ROOT / folder).rglob("*.py")):
         assert not re.search(r"(?i)\b(miles|slime|fastvideo|flow.grpo|verl|trl)\b", file.read_text(encoding="utf-8")), (
             file

@@ -14,8 +14,8 @@ from tests.forks import edited_example
 from tests.test_launches import launched
 from trainconform import Adapter
 from trainconform.fixtures.hosting.host import Host
-from trainconform.fixtures.launching import guard
-from trainconform.fixtures.launching.mirror import mirror
+from trainconform.fixtures.jobs import guard
+from trainconform.fixtures.jobs.guard.mirror import mirror
 
 BARRED = 2
 

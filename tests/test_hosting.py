@@ -8,8 +8,8 @@ import torch
 
 from tests.commands import trainconform
 from trainconform import Adapter, CannotRun
-from trainconform.fixtures.families import tiny
-from trainconform.fixtures.families.base import clone
+from trainconform.fixtures.checkpoints.families import tiny
+from trainconform.fixtures.checkpoints.families.base import clone
 from trainconform.fixtures.hosting.host import Host
 
 

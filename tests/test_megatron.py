@@ -12,7 +12,7 @@ from tests.forks import examine
 from trainconform.adapters import Miles, Slime
 from trainconform.fixtures.adapters import megatron
 from trainconform.fixtures.adapters.slime.job.process_state import ProcessState, globals_of
-from trainconform.fixtures.families.causal import fresh_model
+from trainconform.fixtures.checkpoints.families.causal import fresh_model
 from trainconform.fixtures.hosting.host import Host
 from trainconform.fixtures.ranks.lockstep import run_in_lockstep
 from trainconform.runner.target import recognise

@@ -11,7 +11,7 @@ from tests.forks import examine, honest_fork, with_outcome
 from trainconform import CannotRun, policies
 from trainconform.adapters import MilesDiffusion
 from trainconform.fixtures.adapters.miles_diffusion.dependents import shrunk_with
-from trainconform.fixtures.families import base, diffusion
+from trainconform.fixtures.checkpoints.families import base, diffusion
 from trainconform.fixtures.hosting.host import Host
 from trainconform.launches import Recipe
 

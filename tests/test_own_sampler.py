@@ -85,7 +85,7 @@ def test_a_full_fine_tune_reaches_the_upper_end_of_its_clip_range(toy):
 
 
 def test_an_end_of_the_clip_range_that_no_pair_reaches_is_unjudged(toy, monkeypatch):
-    monkeypatch.setattr("trainconform.fixtures.observe.launch.planning._FULL_RATE", 0.05)
+    monkeypatch.setattr("trainconform.fixtures.jobs.diffusion.planning._FULL_RATE", 0.05)
     (launch,), found = launched(toy(*ALL_WEIGHTS_IN_TWO_STEPS))
     assert (launch.outcome, found) == ("passed", {})
     assert [name for name in launch.unjudged if "clip" in name] == ["the upper end of the clip range"]

@@ -16,7 +16,7 @@ from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.engine.results import Known, conclude
 from trainconform.fixtures.engine.trial import Violation
 from trainconform.fixtures.engine.ways import Results
-from trainconform.fixtures.observe.launch import planning
+from trainconform.fixtures.jobs.diffusion import planning
 from trainconform.runner.known import apply_known_failures
 
 

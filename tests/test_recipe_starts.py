@@ -6,7 +6,7 @@ from tests.commands import trainconform
 from trainconform import Adapter
 from trainconform.contract.errors import BrokenLaunch, CannotRun
 from trainconform.fixtures.hosting.host import Host
-from trainconform.fixtures.observe.launch.imports import Imports
+from trainconform.fixtures.observe.recipes.imports import Imports
 
 FILES = {
     "train.py": "def main():\n    from pack import loop\n",

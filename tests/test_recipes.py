@@ -4,7 +4,7 @@ import pytest
 
 from tests.commands import checkout, trainconform
 from tests.test_language_model_adapters import ALGORITHMS, GRPO, edited, installed
-from trainconform.fixtures.scripts.options import overrides_in
+from trainconform.fixtures.jobs.scripts.options import overrides_in
 
 ACTOR = "actor_rollout_ref.actor"
 NOT_RUN = ("groups", "options", "on-policy", "weight-sync", "resume")

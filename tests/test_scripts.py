@@ -10,8 +10,8 @@ from textwrap import dedent
 import pytest
 
 from trainconform.contract.errors import CannotRun, NotSupported
-from trainconform.fixtures.scripts.command import Command, unresolved
-from trainconform.fixtures.scripts.reading import NoTrainingCommand, read_launch
+from trainconform.fixtures.jobs.scripts.command import Command, unresolved
+from trainconform.fixtures.jobs.scripts.reading import NoTrainingCommand, read_launch
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from trainconform.contract.policies import CONTRACTS, Declared
 from trainconform.fixtures.adapters.miles_diffusion.sglang import library
 from trainconform.fixtures.adapters.miles_diffusion.sglang.errors import Rejected
 from trainconform.fixtures.adapters.miles_diffusion.sglang.servers import Cluster
-from trainconform.fixtures.families import diffusion
-from trainconform.fixtures.launching import link
-from trainconform.fixtures.observe.launch.recording import Recording
+from trainconform.fixtures.checkpoints.families import diffusion
+from trainconform.fixtures.hosting import link
+from trainconform.fixtures.samplers.diffusion.serving import Recording
 from trainconform.launches import Engine, Recipe, Request
 
 QUERY, KEY = "transformer_blocks.0.attn.to_q", "transformer_blocks.59.attn.to_k"

@@ -7,7 +7,7 @@ import pytest
 from tests.commands import checkout_to_launch, trainconform
 from trainconform.contract.policies import Launch
 from trainconform.contract.recipe import Recipe
-from trainconform.fixtures.observe.launch import planning
+from trainconform.fixtures.jobs.diffusion import planning
 
 REAL = Recipe(ranks=8, prompts=16, group_size=12, denoising_steps=20)
 

@@ -3,8 +3,8 @@
 import pytest
 
 from trainconform.contract.errors import BrokenLaunch, NotSupported
-from trainconform.fixtures.scripts.command import unresolved
-from trainconform.fixtures.scripts.reading import read_launch
+from trainconform.fixtures.jobs.scripts.command import unresolved
+from trainconform.fixtures.jobs.scripts.reading import read_launch
 
 SUBMIT = "ray job submit --runtime-env env.yaml -- python train.py"
 

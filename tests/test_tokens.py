@@ -9,7 +9,7 @@ from tests.broken import all_faults
 from tests.forks import Fork, examine, with_outcome, write_fork
 from tests.honest.adapter import Packed
 from trainconform.adapters import Reference
-from trainconform.fixtures.families.causal import FAMILY
+from trainconform.fixtures.checkpoints.families.causal import FAMILY
 
 LAWS = {"tokens.oracle", "tokens.micro-batch-size", "tokens.ranks", "tokens.masked"}
 CHOICES = [

@@ -8,9 +8,9 @@ import pytest
 
 from tests.commands import checkout, committed
 from trainconform.contract.errors import BrokenLaunch, NotSupported
-from trainconform.fixtures.scripts.command import unresolved
-from trainconform.fixtures.scripts.others import Started
-from trainconform.fixtures.scripts.reading import NoTrainingCommand, read_launch
+from trainconform.fixtures.jobs.scripts.command import unresolved
+from trainconform.fixtures.jobs.scripts.others import Started
+from trainconform.fixtures.jobs.scripts.reading import NoTrainingCommand, read_launch
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="compares with bash")
 

@@ -16,9 +16,9 @@ from trainconform.contract.observation import Observation, pairs_of
 from trainconform.contract.policies import Declared, Gradient
 from trainconform.contract.recipe import Objective
 from trainconform.fixtures import oracle
+from trainconform.fixtures.checkpoints.families import diffusion
+from trainconform.fixtures.checkpoints.families.base import dtype_of
 from trainconform.fixtures.engine.trial import Remark, Violation, flag, part, relevant
-from trainconform.fixtures.families import diffusion
-from trainconform.fixtures.families.base import dtype_of
 from trainconform.reference import guidance, objectives
 from trainconform.reference.gradient import Scorer
 from trainconform.reference.objectives import POLICY

@@ -11,9 +11,9 @@ from trainconform.contract.data import Rollout, Text
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, Observation, digest, pairs_of
 from trainconform.fixtures import oracle
+from trainconform.fixtures.checkpoints.families import diffusion
+from trainconform.fixtures.checkpoints.families.base import Given
 from trainconform.fixtures.engine.trial import Violation, flag
-from trainconform.fixtures.families import diffusion
-from trainconform.fixtures.families.base import Given
 from trainconform.reference import conditioning
 from trainconform.reference.families import family
 from trainconform.reference.model import Model

@@ -11,9 +11,9 @@ from trainconform.contract.errors import CannotRun, NotSupported
 from trainconform.contract.recipe import Recipe
 from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.engine.probe import Setup
-from trainconform.fixtures.observe.launch.finding import Launch, shipped
-from trainconform.fixtures.observe.launch.preparing import command_of, launcher_of, runs_of
+from trainconform.fixtures.jobs.finding import Launch, shipped
 from trainconform.fixtures.probes.launch import LAUNCHES
+from trainconform.fixtures.probes.preparing import command_of, launcher_of, runs_of
 from trainconform.reports.secrets import hidden, secrets_in
 from trainconform.runner.journal import Order
 from trainconform.runner.supervisor import child, new_journal

@@ -1,1 +1,0 @@
-"""What the launch laws compute from a recorded launch."""

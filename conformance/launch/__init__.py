@@ -1,0 +1,1 @@
+"""What the launch laws require of a recorded job."""

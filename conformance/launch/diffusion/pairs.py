@@ -1,0 +1,170 @@
+"""Which pairs of a rollout were trained, and in which steps."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from trainconform.conformance.judging import drops
+from trainconform.conformance.launch.diffusion.scores import with_advantages
+from trainconform.contract.cases.fields import plural, runs
+from trainconform.contract.launches import LaunchSeen, Round, RunSeen
+from trainconform.contract.observation import Line, Step, pairs_of
+from trainconform.contract.policies import Launch
+from trainconform.fixtures.engine.trial import Violation, flag, part
+from trainconform.fixtures.probes.layouts import layout
+from trainconform.reports.figures import Layout
+
+
+def picture(own: Round, number: int) -> Layout:
+    forwards = [forward for forward in own.seen.steps[number].forwards if forward.positive_rows]
+    rows = [[own.positive_rows for own in forwards if own.rank == rank] for rank in range(own.seen.recipe.ranks)]
+    return layout(f"The pairs of step {number}, by rank and forward", rows)
+
+
+def _line_of(step: Step) -> Line | None:
+    return next((forward.line for forward in step.forwards), None)
+
+
+def _skipped(own: Round) -> set[int]:
+    first_skipped = own.seen.recipe.denoising_steps - own.seen.recipe.skipped_last
+    return {number for number, (_, step) in enumerate(pairs_of(own.seen.samples)) if step >= first_skipped}
+
+
+def _by_denoising_step(rollout: Round, numbers: Iterable[int]) -> Counter[int]:
+    """As evidence for a pin. The pairs' numbers would not do, since they follow the order in which requests arrive."""
+    pairs = pairs_of(rollout.seen.samples)
+    return Counter(pairs[number][1] for number in numbers)
+
+
+def require_step_count(seen: LaunchSeen, own: Round) -> None:
+    if len(own.updates) != own.seen.recipe.steps:
+        summary = f"the optimizer steps are not those of {seen.option('steps')}"
+        line = own.updates[-1].line if own.updates else None
+        raise Violation(summary, kind="step-count", expected=own.seen.recipe.steps, got=len(own.updates), line=line)
+
+
+def require_none_too_often(seen: LaunchSeen, rollout: Round) -> None:
+    passes, times = rollout.seen.recipe.passes, Counter[int | None]()
+    expected = f"each pair that the options select, {plural(passes, 'time')}"
+    for number, step in enumerate(rollout.seen.steps):
+        rows = [row for forward in step.forwards for row in forward.positive_rows]
+        times.update(rows)
+        faults: list[tuple[str, str, str, object]] = []
+        if None in rows:
+            summary = "trains on a latent that is no pair of this rollout"
+            faults.append(("strange-latent", summary, "a stale, changed or unselected one", rows.count(None)))
+        if again := sorted(pair for pair in step.members if times[pair] > passes):
+            extra = _by_denoising_step(rollout, (pair for pair in again for _ in range(times[pair] - passes)))
+            faults.append(("repeated", "trains pairs once more", f"pairs {runs(tuple(again))} again", extra))
+        if unwanted := sorted(_skipped(rollout) & step.members):
+            summary, got = f"trains on steps that {seen.option('skipped_last')} leaves out", runs(tuple(unwanted))
+            faults.append(("unselected", summary, f"pairs {got}", _by_denoising_step(rollout, unwanted)))
+        for kind, summary, got, evidence in faults:
+            with part(number):
+                raise Violation(
+                    f"step {number} {summary}",
+                    kind=kind,
+                    expected=expected,
+                    got=got,
+                    evidence=evidence,
+                    line=_line_of(step),
+                    figures=[picture(rollout, number)],
+                )
+
+
+def _times_trained(rollout: Round) -> Counter[int | None]:
+    return Counter(row for step in rollout.seen.steps for forward in step.forwards for row in forward.positive_rows)
+
+
+def _pairs_by_sample(run: RunSeen, rollout: Round) -> dict[int, range]:
+    """Of the samples that have to be trained on, which one at advantage 0 may be declared not to be."""
+    times, by_sample, first = _times_trained(rollout), {}, 0
+    may_leave_out = run.declared.policy(Launch).zero_advantages == "left-out"
+    for number, sample in enumerate(with_advantages(run, rollout).samples):
+        pairs = range(first, first := first + len(sample.steps or ()))
+        if not may_leave_out or sample.advantage or any(times[pair] for pair in pairs):
+            by_sample[number] = pairs
+    return by_sample
+
+
+def require_each_samples_share(run: RunSeen, rollout: Round) -> None:
+    """For a trainer that picks some of each sample's steps by itself."""
+    if not run.recipe.trained_steps:
+        return
+    times, owed = _times_trained(rollout), run.recipe.trained_steps * run.recipe.passes
+    trained = {sample: sum(times[pair] for pair in pairs) for sample, pairs in _pairs_by_sample(run, rollout).items()}
+    if wrong := {sample: count for sample, count in trained.items() if count != owed}:
+        summary, got = f"sample {min(wrong)} is not trained on its share of steps", wrong[min(wrong)]
+        evidence = sorted(wrong.values())
+        raise Violation(summary, kind="share-of-steps", expected=owed, got=got, evidence=evidence, line=rollout.line)
+
+
+def _owed(run: RunSeen, rollout: Round) -> list[set[int]]:
+    """For each sample, the pairs that every pass has to train on."""
+    if run.recipe.trained_steps:
+        return []
+    skipped = _skipped(rollout)
+    return [set(pairs) - skipped for pairs in _pairs_by_sample(run, rollout).values()]
+
+
+def _lost(run: RunSeen, rollout: Round) -> Counter[int]:
+    """In how many passes each pair was left out."""
+    times = _times_trained(rollout)
+    return +Counter({pair: run.recipe.passes - times[pair] for pairs in _owed(run, rollout) for pair in pairs})
+
+
+def _remainder(rollout: Round, owed: list[set[int]]) -> int:
+    """The most pairs that are left over when pairs, or whole samples, are dealt to ranks, steps and micro-batches."""
+    recipe, sizes = rollout.seen.recipe, list(map(len, owed))
+    shares = recipe.ranks * max(1, recipe.steps // recipe.passes)
+    samples_a_batch = recipe.micro_batch_size if rollout.drawn else recipe.tile_samples or 1
+    return max(
+        count % divisor * pairs_each if count >= divisor else 0
+        for count, pairs_each, batch in [
+            (sum(sizes), 1, recipe.micro_batch_size),
+            (len(sizes), max(sizes), samples_a_batch),
+        ]
+        for divisor in (recipe.ranks, shares, shares * batch)
+    )
+
+
+def _is_announced(seen: LaunchSeen, run: RunSeen, rollout: Round, lost: Counter[int]) -> bool:
+    usual = [
+        warning
+        for other_run in (seen.exact, seen.native)
+        for other in other_run.rounds
+        if other.warnings and other.updates and not other.has_nan_reward and not _lost(other_run, other)
+        for warning in other.warnings
+    ]
+    owed = _owed(run, rollout)
+    return drops.is_announced(
+        math.ceil(lost.total() / run.recipe.passes),
+        drops.announcements(rollout.warnings, usual=usual),
+        remainder=_remainder(rollout, owed),
+        pairs_per_sample=max(map(len, owed)),
+        ranks=run.recipe.ranks,
+    )
+
+
+def require_all_in_equal_steps(seen: LaunchSeen, run: RunSeen, rollout: Round) -> None:
+    recipe, steps, lost = run.recipe, rollout.seen.steps, _lost(run, rollout)
+    line = _line_of(steps[-1]) if steps else None
+    if lost and not _is_announced(seen, run, rollout, lost):
+        unused = f"pairs {runs(tuple(sorted(lost)))} of {sum(map(len, _owed(run, rollout)))} unused"
+        flag(
+            Violation(
+                "pairs are dropped in silence",
+                kind="silent-drop",
+                expected="all trained, or a warning that says what is dropped",
+                got=f"{unused}, and {drops.told(rollout.warnings)}",
+                evidence=_by_denoising_step(rollout, lost.elements()),
+                line=line,
+            )
+        )
+    sizes = [len(step.members) for step in steps]
+    unevenness = recipe.ranks * max(recipe.micro_batch_size, recipe.pairs_per_sample) + len(lost)
+    if sizes and max(sizes) - min(sizes) >= unevenness:
+        summary, got = "the steps are not of one size", f"{sizes} pairs"
+        raise Violation(summary, kind="step-sizes", expected="equal shares", got=got, evidence=sizes, line=line)

@@ -1,0 +1,52 @@
+"""Holds a resumed rollout against the same one of the run that did not stop."""
+
+from __future__ import annotations
+
+from trainconform.conformance.judging import tolerance
+from trainconform.conformance.launch.diffusion.weights import furthest_weight
+from trainconform.contract.cases.fields import runs
+from trainconform.contract.launches import Round
+from trainconform.fixtures.engine.trial import Violation, flag, part
+
+_SAME_GRADIENT = tolerance.Margin(multiple=1, floor=1e-3)
+
+
+def _drawn(own: Round) -> dict[str, tuple[object, ...]]:
+    requests = [served.request for served in own.served]
+    return {
+        "prompts": tuple(sorted({request.prompt for request in requests})),
+        "seeds": tuple(sorted(seed for request in requests for seed in request.seeds)),
+    }
+
+
+def require_same_draws(own: Round, unstopped: Round) -> None:
+    for what, expected in _drawn(unstopped).items():
+        if (got := _drawn(own)[what]) != expected:
+            summary, kind = f"it goes on with other {what}", f"other-{what}"
+            flag(Violation(summary, kind=kind, expected=runs(expected), got=runs(got), evidence=got, line=own.line))
+
+
+def require_same_steps(own: Round, unstopped: Round) -> None:
+    """A pin holds all three comparisons of a step, since a fault in an early one would hide another in a later one."""
+    expected = "as in the run that did not stop"
+    for number, (step, right) in enumerate(zip(own.seen.steps, unstopped.seen.steps, strict=False)):
+        update, right_update, gradient = own.updates[number], unstopped.updates[number], right.gradients[0]
+        faults: list[tuple[str, str, object, object]] = []
+        if wrong := furthest_weight(step.weights.tensors, right.weights.tensors, "fp32"):
+            faults.append(("other-weights", "starts from other weights", wrong, wrong.evidence))
+        if not (comparison := tolerance.compare(step.gradients[0], gradient, gradient, _SAME_GRADIENT)).holds:
+            got, error = f"a relative error of {comparison.error:.2g}", comparison.evidence(tolerance.DRIFTS["fp32"])
+            faults.append(("other-gradient", "has another gradient", got, error))
+        if wrong := furthest_weight(update.after.tensors, right_update.after.tensors, "fp32"):
+            summary = "makes another update of the same gradient, so the optimizer's state or rate is lost"
+            faults.append(("other-update", "ends on other weights" if faults else summary, wrong, wrong.evidence))
+        for kind, summary, seen, evidence in faults:
+            with part(number):
+                raise Violation(
+                    f"step {number} {summary}",
+                    kind=kind,
+                    expected=expected,
+                    got=str(seen),
+                    evidence=evidence,
+                    line=update.line,
+                )
