@@ -13,11 +13,11 @@ def test_no_law_case_or_tolerance_knows_a_trainer():
         "conformance",
         "reference",
         "fixtures/probes",
-        "fixtures/checkpoints/families",
+        "fixtures/checkpoints",
         "fixtures/observe",
         "fixtures/engine",
     )
-    folders += "fixtures/launching", "fixtures/jobs/scripts"
+    folders += "fixtures/jobs", "fixtures/taps", "fixtures/samplers"
     for file in (file for folder in folders for file in (ROOT / folder).rglob("*.py")):
         assert not re.search(r"(?i)\b(miles|slime|fastvideo|flow.grpo|verl|trl)\b", file.read_text(encoding="utf-8")), (
             file

@@ -11,13 +11,15 @@ import safetensors.torch
 import torch
 
 from trainconform.contract.errors import NotSupported
+from trainconform.contract.launches import Served
 from trainconform.contract.policies import CONTRACTS, Declared
+from trainconform.contract.trace import Trace
 from trainconform.fixtures.adapters.miles_diffusion.sglang import library
 from trainconform.fixtures.adapters.miles_diffusion.sglang.errors import Rejected
 from trainconform.fixtures.adapters.miles_diffusion.sglang.servers import Cluster
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.hosting import link
-from trainconform.fixtures.samplers.diffusion.serving import Recording
+from trainconform.fixtures.samplers.diffusion.serving import EngineSampler, Plan
 from trainconform.launches import Engine, Recipe, Request
 
 QUERY, KEY = "transformer_blocks.0.attn.to_q", "transformer_blocks.59.attn.to_k"
@@ -47,10 +49,10 @@ class Server:
 
     def __init__(self, folder, monkeypatch):
         declared = Declared("default", {kind: kind() for kind in CONTRACTS.values()})
-        reading = SimpleNamespace(recipe=Recipe(prompts=4, group_size=4), declared=declared)
-        self.recording = Recording(reading, {0: "usual"}, ["a cat"], 0, print)
+        plan = Plan(Recipe(prompts=4, group_size=4), declared, {0: "usual"}, ["a cat"], 0)
+        self.sampler = EngineSampler(plan, Trace(), print)
         host = SimpleNamespace(code=SimpleNamespace(current_line=lambda: None), without_stand_ins=nullcontext)
-        monkeypatch.setattr(link, "tell", lambda message, *arguments: getattr(self.recording, message)(*arguments))
+        monkeypatch.setattr(link, "tell", lambda message, *arguments: self.sampler.answer(message, arguments))
         monkeypatch.setattr(link, "host", lambda: host)
         self.cluster = Cluster(folder)
         self.cluster.start(library.ServerArgs("127.0.0.1", 1, tp_size=2))
@@ -71,7 +73,7 @@ class Server:
     def served(self):
         """What it holds, as the laws see it."""
         self.generate(rollout_sde_step_indices=[])
-        return self.recording._current().served[-1]
+        return list(self.sampler.trace.all(Served))[-1]
 
     def change_of(self, layer):
         family = diffusion("qwen-image")
@@ -200,7 +202,7 @@ def test_the_trajectory_ends_at_time_0_and_is_cut_to_the_steps_that_are_asked_fo
 
 def test_what_a_request_leaves_out_is_the_models_default_and_extra_parameters_win(server):
     server.generate(guidance_scale=..., guidance_scal=1.0, extra_sampling_params={"rollout_noise_level": 0.2})
-    request = server.recording._current().served[0].request
+    request = server.sampler.trace.first(Served).request
     assert (request.guidance_scale, request.noise_level) == (4.0, 0.2)
 
 

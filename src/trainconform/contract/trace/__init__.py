@@ -1,0 +1,26 @@
+"""The record of one run of a job: a list of plain events, in the order in which the observer heard them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+Event = TypeVar("Event")
+
+
+@dataclass
+class Trace:
+    """An event's number is its place in `events`, by which later events refer to it."""
+
+    events: list[Any] = field(default_factory=list)
+
+    def add(self, event: object) -> int:
+        self.events.append(event)
+        return len(self.events) - 1
+
+    def all(self, kind: type[Event]) -> Iterator[Event]:
+        return (event for event in self.events if isinstance(event, kind))
+
+    def first(self, kind: type[Event]) -> Event | None:
+        return next(self.all(kind), None)
