@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from trainconform.conformance.launch import recipes
 from trainconform.conformance.launch.diffusion.rounds import stopped_early, within
+from trainconform.conformance.launch.endings import death
 from trainconform.contract.cases.fields import plural
-from trainconform.contract.cases.launch import LaunchCase
 from trainconform.contract.launches import LaunchSeen
-from trainconform.contract.raised import Raised
-from trainconform.contract.recipe_launcher import RecipeSeen
-from trainconform.fixtures.engine.trial import Trial, Violation, flag
+from trainconform.fixtures.engine.trial import Violation, flag
 
 
-def require_an_end(trial: Trial[LaunchCase, LaunchSeen | RecipeSeen]) -> None:
-    if trial.raised:
-        raise _death("does-not-start", "the launch does not start", "a first rollout", trial.raised)
-    seen = trial.answer
-    if isinstance(seen, RecipeSeen):
-        recipes.require_an_end(seen)
-        return
+def require_an_end(seen: LaunchSeen) -> None:
     for run in (seen.exact, seen.native):
         owed = plural(run.recipe.rollouts, "rollout")
         # A pin holds how far the run came, so that a known crash does not cover an earlier one.
         progress = [len(rollout.updates) for rollout in run.rounds]
         with within(seen, run, None, "steps"):
             if stopped_early(run) and run.raised:
-                raise _death("dies", "the launch dies", owed, run.raised, progress=progress)
+                raise death("dies", "the launch dies", owed, run.raised, progress=progress)
             if stopped_early(run) and run.stuck:
                 stuck, line, _ = run.stuck
                 raise Violation(
@@ -38,22 +27,13 @@ def require_an_end(trial: Trial[LaunchCase, LaunchSeen | RecipeSeen]) -> None:
                 summary = f"the launch does not make its {seen.option('rollouts')}"
                 raise Violation(summary, kind="rollouts", expected=owed, got=got, evidence=progress)
     if raised := seen.raised_on_long_text:
-        flag(_death("long-text", "the launch dies on a prompt of the real model's full length", "a forward", raised))
+        flag(death("long-text", "the launch dies on a prompt of the real model's full length", "a forward", raised))
     if raised := seen.raised_in_evaluation:
-        flag(_death("evaluation", "the launch dies in its evaluation", "an evaluation", raised))
+        flag(death("evaluation", "the launch dies in its evaluation", "an evaluation", raised))
     # These two are loud, and the runs without such rewards have shown that nothing else causes them.
     if seen.all_equal and (raised := seen.all_equal.raised):
         summary = "the launch dies on a rollout whose rewards are all equal"
-        flag(_death("equal-rewards", summary, "a step on nothing, or none", raised, only_warns=True))
+        flag(death("equal-rewards", summary, "a step on nothing, or none", raised, only_warns=True))
     if (raised := seen.native.raised) and not raised.deliberate:
         summary = "the launch crashes on a NaN reward"
-        flag(_death("nan-reward", summary, "a step, or a clear refusal", raised, only_warns=True))
-
-
-def _death(
-    kind: str, summary: str, expected: str, raised: Raised, *, progress: Sequence[int] = (), only_warns: bool = False
-) -> Violation:
-    evidence, line = (raised, progress), raised.line
-    return Violation(
-        summary, kind=kind, expected=expected, got=raised, evidence=evidence, line=line, only_warns=only_warns
-    )
+        flag(death("nan-reward", summary, "a step, or a clear refusal", raised, only_warns=True))
