@@ -17,7 +17,8 @@ from trainconform.contract.recipe_launcher import RecipeSeen
 from trainconform.contract.token_recipe import TokenRecipe
 from trainconform.fixtures.engine.trial import NotReached, Remark, Violation, gathering, part
 
-_LOUD = 10
+# An option counts as judged only if switching it off moves the gradient by at least this many tolerances.
+_LEAST_EFFECT = 10
 _TERMS = ("kl_beta", "entropy_bonus", "reward_kl_beta", "temperature", "gamma", "gae_lambda", "correction_bounds")
 _OFF_POLICY = ("clip_range", "clip_range_high", "dual_clip")
 
@@ -47,7 +48,10 @@ def require_each_sequence_once(seen: RecipeSeen) -> None:
 
 
 def _without(setting: str, recipe: TokenRecipe) -> TokenRecipe:
-    """An upper clip of its own is heard only if it can be told from the lower one."""
+    """Gives the recipe with this setting switched off.
+
+    A separate upper clip range is set to the lower one, since it is judged only if the two can be told apart.
+    """
     high = recipe.clip_bounds[1] - 1
     if setting == "clip_range_high":
         is_its_own = math.isfinite(recipe.clip_range) and not math.isclose(high, recipe.clip_range)
@@ -56,23 +60,27 @@ def _without(setting: str, recipe: TokenRecipe) -> TokenRecipe:
     return recipe if getattr(recipe, setting) == off[setting] else replace(recipe, clip_range_high=high, **off)
 
 
-def _is_silent(setting: str, batch: Batch, declared: Declared) -> bool:
+def _has_no_visible_effect(setting: str, batch: Batch, declared: Declared) -> bool:
+    """Whether the setting is on, and yet moves no step's gradient by enough to be judged."""
     if (recipe := _without(setting, batch.recipe)) == batch.recipe:
         return False
     seen, without = batch.update.actor, Batch(replace(batch.update, recipe=recipe), declared)
     return all(
-        ExpectedOfActor(batch, seen, step).compare(ExpectedOfActor(without, seen, step).exact).share < _LOUD
+        ExpectedOfActor(batch, seen, step).compare(ExpectedOfActor(without, seen, step).exact).share < _LEAST_EFFECT
         for step in reversed(range(len(seen.steps)))
     )
 
 
-def _cure(update: Update, declared: Declared) -> str:
-    """GSPO was published as a mean over sequences, and some trainers keep to that whatever their options say."""
+def _hint_for_gspo(update: Update, declared: Declared) -> str:
+    """Suggests a declaration if the gradient is right for GSPO as a mean over sequences.
+
+    GSPO was published in that form, and some trainers keep to it whatever their options say.
+    """
     if update.recipe.surrogate != "gspo" or update.recipe.aggregation == "sequence-mean":
         return ""
     policy = declared.policy(Objective).model_copy(update={"gspo_aggregation": "sequence-mean"})
     violations: list[Violation] = []
-    # They are gathered apart, since they are of a declaration that nobody made.
+    # These violations are kept out of the report, since they come from a declaration that the user did not make.
     with gathering(violations), part():
         require_actor(Batch(update, replace(declared, policies={**declared.policies, Objective: policy})), "")
     return "" if violations else " (it would be with --set objective.gspo_aggregation=sequence-mean)"
@@ -80,10 +88,12 @@ def _cure(update: Update, declared: Declared) -> str:
 
 def require_gradients(seen: RecipeSeen, declared: Declared) -> Remark:
     batch = Batch(_update(seen), declared)
-    remarks = [require_actor(batch, f"the gradient is not the oracle's{_cure(batch.update, declared)}")]
+    remarks = [require_actor(batch, f"the gradient is not the oracle's{_hint_for_gspo(batch.update, declared)}")]
     if batch.recipe.estimator == "gae":
         remarks.append(require_critic(batch, "the critic's gradient is not the oracle's"))
-    # In a job of one step no ratio ever leaves 1, so its clips bear on nothing.
+    # In a job of one step every ratio is 1, so its clip settings cannot matter.
     settings = (*_TERMS, *(_OFF_POLICY if len(batch.update.actor.steps) > 1 else ()))
-    silent = [seen.flags[own] for own in settings if _is_silent(own, batch, declared)]
-    return closest(remarks)._replace(unjudged=dict.fromkeys(silent, "on the tiny model it does not move the gradient"))
+    unjudged = [seen.flags[setting] for setting in settings if _has_no_visible_effect(setting, batch, declared)]
+    return closest(remarks)._replace(
+        unjudged=dict.fromkeys(unjudged, "on the tiny model it does not move the gradient")
+    )

@@ -30,7 +30,8 @@ def require_an_end(seen: LaunchSeen) -> None:
         flag(death("long-text", "the launch dies on a prompt of the real model's full length", "a forward", raised))
     if raised := seen.raised_in_evaluation:
         flag(death("evaluation", "the launch dies in its evaluation", "an evaluation", raised))
-    # These two are loud, and the runs without such rewards have shown that nothing else causes them.
+    # These two only warn, since a crash does no silent harm. The runs without such rewards have shown that nothing else
+    # causes them.
     if seen.all_equal and (raised := seen.all_equal.raised):
         summary = "the launch dies on a rollout whose rewards are all equal"
         flag(death("equal-rewards", summary, "a step on nothing, or none", raised, only_warns=True))

@@ -1,4 +1,4 @@
-"""The gradient of one step of a launch: from the rewards up, on the weights of that moment."""
+"""Computes the gradient that one step of a launch should have, from its rewards and the weights of that moment."""
 
 from __future__ import annotations
 
@@ -35,12 +35,13 @@ SWITCHED_OFF: dict[str, object] = {
     "max_grad_norm": math.inf,
     "recomputes_old_log_probs": False,
 }
-_LOUD = 10
+# An option counts as judged only if switching it off moves the gradient by more than this many tolerances.
+_LEAST_EFFECT = 10
 _MOST_PAIRS_BLAMED = 64
 
 
 class _Oracle:
-    """In one dtype."""
+    """The oracle's scores and gradient for the pairs of one step, in one dtype."""
 
     def __init__(
         self,
@@ -52,7 +53,8 @@ class _Oracle:
     ) -> None:
         self._seen, self._pairs, self._members = seen, pairs_of(seen.samples), members
         self.scorer, self._at_the_start = (
-            oracle.scorer(seen.recipe, declared, own, dtype, seen.device) for own in (weights, seen.weights)
+            oracle.scorer(seen.recipe, declared, at_weights, dtype, seen.device)
+            for at_weights in (weights, seen.weights)
         )
         self.scores = scores(self.scorer, seen, members)
 
@@ -66,26 +68,29 @@ class _Oracle:
             )
 
     def scored(self, number: int, recipe: Recipe, score: Score | None = None) -> Scored:
-        (rollout, step), (log_prob, gaussian) = self._pairs[number], score or self.scores[number]
-        old = self._recomputed[number].log_prob if recipe.recomputes_old_log_probs else rollout.log_probs[step]
-        return Scored(log_prob, old.item(), rollout.advantage, gaussian)
+        (sample, step), (log_prob, gaussian) = self._pairs[number], score or self.scores[number]
+        old = self._recomputed[number].log_prob if recipe.recomputes_old_log_probs else sample.log_probs[step]
+        return Scored(log_prob, old.item(), sample.advantage, gaussian)
 
     def gradient(self, recipe: Recipe, clipped: Collection[int] | None = None, term: str | None = None) -> torch.Tensor:
-        """Before its norm is clipped. `clipped` decides for each pair, in place of its ratio."""
-        free, silent = replace(recipe, clip_range=math.inf), replace(recipe, advantage_limit=0.0)
+        """Gives the gradient before its norm is clipped.
+
+        If `clipped` is given, exactly those pairs count as clipped.
+        """
+        unclipped, zeroed = replace(recipe, clip_range=math.inf), replace(recipe, advantage_limit=0.0)
         losses = [
             share
             * objectives.loss(
-                self.scored(n, recipe), recipe if clipped is None else silent if n in clipped else free, term
+                self.scored(n, recipe), recipe if clipped is None else zeroed if n in clipped else unclipped, term
             )
             for n, share in self._members.items()
         ]
-        # Of the sum, since in fp16 that of the mean would underflow.
+        # The division comes after the backward pass, since in fp16 the gradient of the mean would underflow.
         return self.scorer.model.gradient(torch.stack(losses).sum()) / len(losses)
 
 
-def _members_of(step: Step, policy: Launch) -> dict[int, float]:
-    """Each pair, with its weight against that in a plain mean over the step."""
+def _pair_weights(step: Step, policy: Launch) -> dict[int, float]:
+    """Gives the weight of each pair of the step, where 1 is its weight in a plain mean over the step."""
     members = dict.fromkeys(sorted(step.members), 1.0)
     if policy.zero_advantages == "left-out":
         batches = [rows for forward in step.forwards if (rows := forward.positive_rows)]
@@ -102,10 +107,10 @@ class ExpectedInLaunch(Expected):
         flags: Mapping[str, str],
         gradient_before: torch.Tensor | None,
     ) -> None:
-        """The oracle follows the trainer in which pairs share the step."""
+        """The oracle takes the same pairs into the step as the trainer did."""
         super().__init__(seen, number)
         self._recipe, self._flags, self._gradient_before = seen.recipe, flags, gradient_before
-        self._members = _members_of(self.step, declared.policy(Launch))
+        self._members = _pair_weights(self.step, declared.policy(Launch))
         self._margin, self.drift = tolerance.MARGINS[seen.recipe.precision], tolerance.DRIFTS[seen.recipe.precision]
         self._exactly, self._rounding = (
             _Oracle(seen, self.step.weights, self._members, declared, dtype)
@@ -117,17 +122,17 @@ class ExpectedInLaunch(Expected):
             self._follow_the_trainer_on_the_edge()
 
     def _sort_pairs(self) -> tuple[set[int], list[int]]:
-        """Those that are clipped, and those that are within rounding of the edge, which may count either way."""
-        clipped, on_the_edge, free = set(), [], replace(self._recipe, clip_range=math.inf)
+        """Gives the clipped pairs, and those within rounding of the clip's edge, which may count either way."""
+        clipped, on_the_edge, unclipped = set(), [], replace(self._recipe, clip_range=math.inf)
         for number in self._members:
-            sample, rounded = (own.scored(number, self._recipe) for own in (self._exactly, self._rounding))
+            sample, rounded = (in_dtype.scored(number, self._recipe) for in_dtype in (self._exactly, self._rounding))
             noise = abs(sample.ratio.log().item() - rounded.ratio.log().item())
             slack = self._margin.multiple * max(noise, self._margin.floor)
             around = sample._replace(
                 log_prob=sample.log_prob.item() + torch.tensor([-slack, 0, slack], dtype=torch.float64)
             )
             below, at, above = (
-                objectives.loss(around, self._recipe, POLICY) != objectives.loss(around, free, POLICY)
+                objectives.loss(around, self._recipe, POLICY) != objectives.loss(around, unclipped, POLICY)
             ).tolist()
             if at:
                 clipped.add(number)
@@ -142,15 +147,21 @@ class ExpectedInLaunch(Expected):
         return {"upper" if ratio > 1 else "lower" for ratio in ratios}
 
     def _share(self, numbers: Collection[int]) -> torch.Tensor:
-        """What the policy terms of these pairs add to the step, unless clipped. Advantage 0 counts as 1, for blame."""
-        free, scorer = replace(self._recipe, clip_range=math.inf), self._exactly.scorer
-        own = scores(scorer, self.seen, numbers)
-        samples = [self._exactly.scored(number, free, own[number]) for number in numbers]
-        losses = [objectives.loss(one._replace(advantage=one.advantage or 1.0), free, POLICY) for one in samples]
+        """Gives what the policy terms of these pairs add to the gradient if they are not clipped.
+
+        An advantage of 0 counts as 1, so that `blame` can tell if the trainer gave such a pair any weight.
+        """
+        unclipped, scorer = replace(self._recipe, clip_range=math.inf), self._exactly.scorer
+        fresh_scores = scores(scorer, self.seen, numbers)
+        samples = [self._exactly.scored(number, unclipped, fresh_scores[number]) for number in numbers]
+        losses = [
+            objectives.loss(sample._replace(advantage=sample.advantage or 1.0), unclipped, POLICY) for sample in samples
+        ]
         total = sum(self._members[number] * loss for number, loss in zip(numbers, losses, strict=True))
         return scorer.model.gradient(torch.as_tensor(total)) / len(self._members)
 
     def _follow_the_trainer_on_the_edge(self) -> None:
+        """Finds by least squares which pairs on the clip's edge the trainer clipped, and expects the same."""
         certain = self._exactly.gradient(self._recipe, self._clipped | set(self._on_the_edge))
         shares, got = [self._share([number]) for number in self._on_the_edge], self.step.gradients[0]
         if got.isfinite().all():
@@ -158,7 +169,7 @@ class ExpectedInLaunch(Expected):
                 torch.linalg.lstsq(torch.stack([certain, *shares], 1), got[:, None]).solution[:, 0].tolist()
             )
             left_out = {
-                number for number, own in zip(self._on_the_edge, weights, strict=True) if own < (scale or 1) / 2
+                number for number, weight in zip(self._on_the_edge, weights, strict=True) if weight < (scale or 1) / 2
             }
             self._clipped = self._clipped - set(self._on_the_edge) | left_out
             self._whole = self._exactly.gradient(self._recipe, self._clipped)
@@ -166,7 +177,11 @@ class ExpectedInLaunch(Expected):
 
     @cached_property
     def _rounded(self) -> torch.Tensor:
-        """Without torch's epsilon on the norm, so that a trainer may have it or not."""
+        """The oracle's gradient in the trainer's dtype.
+
+        Its norm is clipped without torch's epsilon, so that the tolerance covers a trainer with that epsilon or
+        without.
+        """
         return clipped_by_norm(self._rounding.gradient(self._recipe, self._clipped), self._recipe.max_grad_norm, eps=0)
 
     @property
@@ -179,7 +194,7 @@ class ExpectedInLaunch(Expected):
 
     @cached_property
     def _least_scale(self) -> float:
-        """Where all is clipped, or at advantage 0, the right gradient is zero and gives no scale."""
+        """A floor for the scale of errors. The right gradient is zero if all pairs are clipped or at advantage 0."""
         pairs = pairs_of(self.seen.samples)
         live = [number for number in self._members if pairs[number][0].advantage]
         return min(float(self._share(live[:1]).norm()) / 4, self._recipe.max_grad_norm) if live else 1e-6
@@ -194,12 +209,16 @@ class ExpectedInLaunch(Expected):
         whole = self._whole if setting == "max_grad_norm" else self._exactly.gradient(recipe)
         return clipped_by_norm(whole, recipe.max_grad_norm)
 
-    def hears(self, setting: str) -> bool:
+    def is_moved_by(self, setting: str) -> bool:
         """Whether the option changes this step's gradient by far more than the tolerance."""
-        return self.compare(self._without(setting)).share > _LOUD
+        return self.compare(self._without(setting)).share > _LEAST_EFFECT
 
     def _units(self) -> tuple[str, dict[int, list[int]]]:
-        """Pair by pair, a large step would take minutes. Its samples then stand for their pairs that count."""
+        """Gives the units that blame is fitted on, each with its pairs.
+
+        These are single pairs in a small step. In a large step that would take minutes, so each sample stands for its
+        unclipped pairs.
+        """
         if len(self._members) <= _MOST_PAIRS_BLAMED:
             return "pair", {number: [number] for number in self._members}
         owners = [at for at, sample in enumerate(self.seen.samples) for _ in sample.steps or ()]
@@ -221,16 +240,16 @@ class ExpectedInLaunch(Expected):
         scale = float(self.exact.norm() / self._whole.norm()) if self.is_clipped_by_norm else 1.0
         unit, units = self._units()
         shares = {label: scale * self._share(numbers) for label, numbers in sorted(units.items())}
-        silent = self._clipped | {
+        without_gradient = self._clipped | {
             n for n, (sample, _) in enumerate(pairs_of(self.seen.samples)) if not sample.advantage
         }
-        right = {label: 0.0 if numbers[0] in silent else 1.0 for label, numbers in units.items()}
-        fitted = blame.fit(gradient, shares, right, unit, [blame.Term(*own) for own in self._other_terms(scale)])
+        right = {label: 0.0 if numbers[0] in without_gradient else 1.0 for label, numbers in units.items()}
+        fitted = blame.fit(gradient, shares, right, unit, [blame.Term(*term) for term in self._other_terms(scale)])
         return (fitted.describe(), [fitted.weights]) if fitted else ("", [])
 
 
 def require_no_gradient(step: Step, update: Update, number: int) -> None:
-    """Of a step that trains on no pair. If it trains on latents that are no pairs, `launch.trains-once` says so."""
+    """Requires that a step without forwards has no gradient. Forwards on unknown latents fail `launch.trains-once`."""
     if not step.forwards and any(gradient.any() for gradient in step.gradients):
         summary, got = f"step {number} has a gradient, and no forward that it could come from", "one that is not zero"
         raise Violation(summary, kind="stale-gradient", expected="no gradient", got=got, line=update.line)

@@ -20,12 +20,14 @@ from trainconform.contract.observation import MAIN_NETWORK
 from trainconform.fixtures.engine.trial import NotReached, Remark, Violation, flag, part
 from trainconform.reference.model import merged
 
+# The summaries for what `require_options` checks and no single option sets.
 _OF_NO_OPTION = {
     "weights": "the weights change outside the optimizer's steps",
     "timesteps": "the model is not given the scheduler's timesteps",
     "optimizer": "the optimizer is not the one that the launch asks for",
 }
-# A trainer that errs by more than this in its own dtype cannot be told from an honest one.
+# If the tolerance in the launch's own dtype is looser than this, a faulty trainer could pass, so the gradient in that
+# dtype is reported as not judged.
 _LOOSEST_TOLERANCE = 0.5
 
 
@@ -39,16 +41,16 @@ def require_no_deadlock(seen: LaunchSeen) -> None:
 
 
 def require_groups(seen: LaunchSeen) -> None:
-    for run, own in rounds(seen):
-        with within(seen, run, own, "groups"):
-            groups.require_whole_groups(seen, run, own)
-        with within(seen, run, own, "groups"):
-            (own_sampler if own.drawn else groups).require_distinct_noise(run, own)
-        with within(seen, run, own, "groups"):
-            if own.drawn:
-                own_sampler.require_own_prompts(own)
-        with within(seen, run, own, "prompts"):
-            groups.require_turns(seen, run, own)
+    for run, rollout in rounds(seen):
+        with within(seen, run, rollout, "groups"):
+            groups.require_whole_groups(seen, run, rollout)
+        with within(seen, run, rollout, "groups"):
+            (own_sampler if rollout.drawn else groups).require_distinct_noise(run, rollout)
+        with within(seen, run, rollout, "groups"):
+            if rollout.drawn:
+                own_sampler.require_own_prompts(rollout)
+        with within(seen, run, rollout, "prompts"):
+            groups.require_turns(seen, run, rollout)
 
 
 def require_options(seen: LaunchSeen) -> Remark:
@@ -61,19 +63,19 @@ def require_options(seen: LaunchSeen) -> Remark:
             evidence = got if evidence is None else evidence
             flag(Violation(summary, kind=setting, expected=expected, got=got, evidence=evidence, line=line))
 
-    for run, own in rounds(seen):
-        with within(seen, run, own, "groups"):
-            for reached in own_sampler.reached(run, own) if own.drawn else options.sampler(run, own):
+    for run, rollout in rounds(seen):
+        with within(seen, run, rollout, "groups"):
+            for reached in own_sampler.reached(run, rollout) if rollout.drawn else options.sampler(run, rollout):
                 require(reached)
-        with within(seen, run, own, "steps"):
-            for number, (step, update) in enumerate(zip(own.seen.steps, own.updates, strict=True)):
+        with within(seen, run, rollout, "steps"):
+            for number, (step, update) in enumerate(zip(rollout.seen.steps, rollout.updates, strict=True)):
                 for reached in chain(
                     options.lora(run, step, update), options.optimizer(run, update), options.forwards(run, step)
                 ):
                     with part(number):
                         require(reached)
-    for own, number, reached in options.weights_off_course(seen.exact):
-        with within(seen, seen.exact, own, "steps"), part(number):
+    for rollout, number, reached in options.weights_off_course(seen.exact):
+        with within(seen, seen.exact, rollout, "steps"), part(number):
             require(reached)
     unjudged = (
         {} if seen.exact.recipe.learning_rate_is_constant else {seen.option("learning_rate"): "it follows a schedule"}
@@ -84,34 +86,36 @@ def require_options(seen: LaunchSeen) -> Remark:
 
 
 def require_each_pair_once(seen: LaunchSeen) -> None:
-    for run, own in rounds(seen):
-        with within(seen, run, own, "steps"):
-            pairs.require_step_count(seen, own)
-        with within(seen, run, own, "ranks"):
-            pairs.require_none_too_often(seen, own)
-            pairs.require_each_samples_share(run, own)
-        with within(seen, run, own, "ranks"):
-            pairs.require_all_in_equal_steps(seen, run, own)
+    for run, rollout in rounds(seen):
+        with within(seen, run, rollout, "steps"):
+            pairs.require_step_count(seen, rollout)
+        with within(seen, run, rollout, "ranks"):
+            pairs.require_none_too_often(seen, rollout)
+            pairs.require_each_samples_share(run, rollout)
+        with within(seen, run, rollout, "ranks"):
+            pairs.require_all_in_equal_steps(seen, run, rollout)
 
 
 def require_first_ratios(seen: LaunchSeen) -> Remark:
     remarks, unseen = [], set()
-    for run, own in rounds(seen):
-        if not (own.seen.steps and own.seen.steps[0].members):
+    for run, rollout in rounds(seen):
+        if not (rollout.seen.steps and rollout.seen.steps[0].members):
             continue
-        first = FirstForwards(run, own)
+        first = FirstForwards(run, rollout)
         remarks.append(first.comparison.remark())
-        with within(seen, run, own, "ranks"):
+        with within(seen, run, rollout, "ranks"):
             if not first.comparison.holds:
                 flag(first.violation(DRIFTS[run.recipe.precision]))
-            require_whole_texts(text_lengths(run, own))
-            if own.drawn and not own_sampler.require_stored_log_probs(run, own):
+            require_whole_texts(text_lengths(run, rollout))
+            if rollout.drawn and not own_sampler.require_stored_log_probs(run, rollout):
                 unseen.add(run.recipe.precision)
     require_whole_texts([seen.long_text] if seen.long_text else [])
     if not remarks:
         raise NotReached
     why = "no ratio was seen of a forward that repeats the sampler's"
-    return closest(remarks)._replace(unjudged={f"the stored log-probs in {own}": why for own in sorted(unseen)})
+    return closest(remarks)._replace(
+        unjudged={f"the stored log-probs in {precision}": why for precision in sorted(unseen)}
+    )
 
 
 def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) -> None:
@@ -122,62 +126,68 @@ def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) ->
 
 def require_gradients(seen: LaunchSeen) -> Remark:
     remarks, before = [], None
-    silent = dict.fromkeys(switched_on(seen.exact.recipe), "on the tiny model it does not move the gradient")
-    narrow = f"the gradient in {seen.native.recipe.precision}"
-    silent[narrow] = "on the tiny model rounding drowns it, or a loss scaler skipped every step; fp32 was judged"
+    unjudged = dict.fromkeys(switched_on(seen.exact.recipe), "on the tiny model it does not move the gradient")
+    native_gradient = f"the gradient in {seen.native.recipe.precision}"
+    unjudged[native_gradient] = (
+        "on the tiny model rounding drowns it, or a loss scaler skipped every step; fp32 was judged"
+    )
     scale_shows, networks, clipped_ends = False, set(), set()
-    for run, own in rounds(seen):
-        observation, before = with_advantages(run, own), before if own.number else None
-        for number, (step, update) in enumerate(zip(observation.steps, own.updates, strict=True)):
+    for run, rollout in rounds(seen):
+        observation, before = with_advantages(run, rollout), before if rollout.number else None
+        for number, (step, update) in enumerate(zip(observation.steps, rollout.updates, strict=True)):
             # A loss scaler backs off until fp16 no longer overflows, which takes more steps than are run here.
             if update.skipped and run.recipe.precision == "fp16":
                 continue
             if not step.members:
-                with within(seen, run, own, "steps"), part(number):
+                with within(seen, run, rollout, "steps"), part(number):
                     require_no_gradient(step, update, number)
                 continue
             expected = ExpectedInLaunch(observation, number, run.declared, seen.flags, before)
-            with within(seen, run, own, "steps"), part(amend=partial(_explain, run, own, number)):
+            with within(seen, run, rollout, "steps"), part(amend=partial(_explain, run, rollout, number)):
                 remarks.append(expected.require("the gradient is not the oracle's"))
             before = step.gradients[0]
             networks |= {forward.network for forward in step.forwards}
             if run is seen.exact:
                 scale_shows |= bool(expected.exact.any()) and not expected.is_clipped_by_norm
                 clipped_ends |= expected.clipped_ends
-                silent = {own: why for own, why in silent.items() if own == narrow or not expected.hears(own)}
+                unjudged = {
+                    setting: why
+                    for setting, why in unjudged.items()
+                    if setting == native_gradient or not expected.is_moved_by(setting)
+                }
             elif expected.compare(before).tolerance < _LOOSEST_TOLERANCE:
-                silent.pop(narrow, None)
+                unjudged.pop(native_gradient, None)
     if not remarks:
         raise NotReached
-    if clipped_ends and "clip_range" not in silent:
+    if clipped_ends and "clip_range" not in unjudged:
         for end in {"lower", "upper"} - clipped_ends:
-            silent[f"the {end} end of the clip range"] = "on the tiny model no pair is clipped there"
+            unjudged[f"the {end} end of the clip range"] = "on the tiny model no pair is clipped there"
     if not scale_shows:
-        silent["the scale of the loss"] = "the norm of every step was clipped"
+        unjudged["the scale of the loss"] = "the norm of every step was clipped"
     if seen.exact.recipe.second_guidance_scale is not None and networks == {MAIN_NETWORK}:
-        silent["second_guidance_scale"] = "no step that was drawn belongs to the second network"
-    return closest(remarks)._replace(unjudged={seen.option(setting): why for setting, why in silent.items()})
+        unjudged["second_guidance_scale"] = "no step that was drawn belongs to the second network"
+    return closest(remarks)._replace(unjudged={seen.option(setting): why for setting, why in unjudged.items()})
 
 
 def require_synced_weights(seen: LaunchSeen) -> None:
-    resumed = [(seen.resumed, own) for own in seen.resumed.rounds[:1]] if seen.resumed else []
-    for run, own in chain(rounds(seen, with_nan_reward=True), resumed):
-        if not own.seen.steps:
+    resumed = [(seen.resumed, rollout) for rollout in seen.resumed.rounds[:1]] if seen.resumed else []
+    for run, rollout in chain(rounds(seen, with_nan_reward=True), resumed):
+        if not rollout.seen.steps:
             continue
-        if own.drawn:
-            with within(seen, run, own, "weight sync"):
-                own_sampler.require_the_trainers_weights(run, own)
+        if rollout.drawn:
+            with within(seen, run, rollout, "weight sync"):
+                own_sampler.require_the_trainers_weights(run, rollout)
         trainers = merged(
-            {name: tensor.double() for name, tensor in own.seen.weights.tensors.items()}, run.recipe.lora_scale
+            {name: tensor.double() for name, tensor in rollout.seen.weights.tensors.items()}, run.recipe.lora_scale
         )
-        for served in {id(served.weights): served for served in own.served}.values():
+        for served in {id(served.weights): served for served in rollout.served}.values():
             if wrong := furthest_weight(served.weights.tensors, trainers, run.recipe.precision):
                 is_untouched = served.weights.tensors[wrong.name].equal(run.checkpoint.tensors[wrong.name])
                 blame = "it is still the checkpoint's" if is_untouched else ""
                 if served.ignored:
                     weights = plural(len(served.ignored), "weight")
                     blame = f"the engine dropped {weights} that it was sent, such as {served.ignored[0]}"
-                with within(seen, run, own, "weight sync"):
+                with within(seen, run, rollout, "weight sync"):
                     raise Violation(
                         f"the engine {served.engine} samples on other weights",
                         kind="other-weights",
@@ -200,13 +210,13 @@ def require_resuming(seen: LaunchSeen) -> None:
             summary = "the launch does not go on from its checkpoint"
             flag(Violation(summary, kind="does-not-resume", expected="the last rollout", got=got, line=line))
         return
-    own = run.rounds[0]
-    with within(seen, run, own, "prompts"):
-        resume.require_same_draws(own, unstopped)
-    with within(seen, run, own, "steps"):
-        if len(run.rounds) > 1 or len(own.updates) != len(unstopped.updates):
-            got = "more rollouts" if len(run.rounds) > 1 else plural(len(own.updates), "step")
-            summary, counts = "it has lost count of its rollouts or steps", (len(run.rounds), len(own.updates))
+    rollout = run.rounds[0]
+    with within(seen, run, rollout, "prompts"):
+        resume.require_same_draws(rollout, unstopped)
+    with within(seen, run, rollout, "steps"):
+        if len(run.rounds) > 1 or len(rollout.updates) != len(unstopped.updates):
+            got = "more rollouts" if len(run.rounds) > 1 else plural(len(rollout.updates), "step")
+            summary, counts = "it has lost count of its rollouts or steps", (len(run.rounds), len(rollout.updates))
             expected = f"one rollout of {len(unstopped.updates)} steps"
             flag(Violation(summary, kind="lost-count", expected=expected, got=got, evidence=counts))
-        resume.require_same_steps(own, unstopped)
+        resume.require_same_steps(rollout, unstopped)

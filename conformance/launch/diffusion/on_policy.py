@@ -1,4 +1,4 @@
-"""The log-probs that a trainer's first forwards on a rollout amount to."""
+"""Checks that a trainer's first forwards on a rollout give the log-probs that the sampler had."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Row(NamedTuple):
 
 
 def _rows(forwards: list[Forward], *, negative: bool) -> dict[int, Row]:
-    """The first of each pair."""
+    """Gives the first row of each pair, on the positive or the negative side of guidance."""
     found: dict[int, Row] = {}
     for forward in forwards:
         for place, pair in enumerate(forward.rows):
@@ -38,10 +38,10 @@ def _rows(forwards: list[Forward], *, negative: bool) -> dict[int, Row]:
     return found
 
 
-def text_lengths(run: RunSeen, own: Round) -> Iterator[TextLength]:
-    """Of every row in every step, since the one long prompt need not be in the first."""
-    family, pairs = diffusion(run.recipe.family), pairs_of(own.seen.samples)
-    for step in own.seen.steps:
+def text_lengths(run: RunSeen, rollout: Round) -> Iterator[TextLength]:
+    """Gives the text length of each pair in every step, since the one long prompt need not be in the first step."""
+    family, pairs = diffusion(run.recipe.family), pairs_of(rollout.seen.samples)
+    for step in rollout.seen.steps:
         for number, (forward, place) in _rows(list(step.forwards), negative=False).items():
             embeds, mask, _ = family.texts_in(forward.inputs)
             tokens = embeds.shape[1] if mask is None else int(mask[place].bool().sum())
@@ -57,9 +57,9 @@ def require_whole_texts(texts: Iterable[TextLength]) -> None:
 
 
 class FirstForwards:
-    def __init__(self, run: RunSeen, own: Round, step_number: int = 0) -> None:
-        """Of a later step, which is off policy, only the differences in its inputs mean anything."""
-        seen, step = own.seen, own.seen.steps[step_number]
+    def __init__(self, run: RunSeen, rollout: Round, step_number: int = 0) -> None:
+        """A later step than the first is off policy, so there only the differences in the inputs mean anything."""
+        seen, step = rollout.seen, rollout.seen.steps[step_number]
         self._family, self._pairs = diffusion(run.recipe.family), pairs_of(seen.samples)
         self._positives = _rows(list(step.forwards), negative=False)
         self._negatives = _rows([*step.forwards, *step.other_forwards], negative=True)
@@ -71,12 +71,12 @@ class FirstForwards:
         self._scorer: Scorer = scorers[0]
         with torch.no_grad():
             exact, rounded = (
-                torch.tensor([own[number].log_prob.item() for number in self.numbers], dtype=torch.float64)
-                for own in (scores(scorer, seen, self.numbers) for scorer in scorers)
+                torch.tensor([by_pair[number].log_prob.item() for number in self.numbers], dtype=torch.float64)
+                for by_pair in (scores(scorer, seen, self.numbers) for scorer in scorers)
             )
         sampled = [
             log_probs[at]
-            for sample, log_probs in zip(seen.samples, own.sampled_log_probs, strict=True)
+            for sample, log_probs in zip(seen.samples, rollout.sampled_log_probs, strict=True)
             for at in sample.steps or ()
         ]
         self.sampled = torch.stack([sampled[number] for number in self.numbers])
@@ -96,11 +96,11 @@ class FirstForwards:
         return violation
 
     def _log_prob(self, number: int) -> torch.Tensor:
-        (rollout, step), negative = self._pairs[number], self._negatives.get(number)
-        network, positive = self._scorer.network(rollout, step), self._positives[number].velocity
+        (sample, step), negative = self._pairs[number], self._negatives.get(number)
+        network, positive = self._scorer.network(sample, step), self._positives[number].velocity
         v = self._scorer.guided(positive, negative.velocity if negative else None, network)
-        mean, std, _ = self._scorer.transition(rollout, step, v)
-        return sde.log_prob(rollout.latents[step + 1].double(), mean, std, self._scorer.sde)
+        mean, std, _ = self._scorer.transition(sample, step, v)
+        return sde.log_prob(sample.latents[step + 1].double(), mean, std, self._scorer.sde)
 
     def _furthest(self) -> tuple[int, Row, float]:
         """The pair whose ratio is furthest from 1, its row, and that ratio."""
@@ -109,8 +109,10 @@ class FirstForwards:
         return self.numbers[place], self._positives[self.numbers[place]], difference[place].exp().item()
 
     def first_difference(self) -> str:
-        told = (f"pair {number}: {own}" for number in self.numbers for own in self.differences(number))
-        return next(told, "") or next(self._cut_off(), "")
+        differences = (
+            f"pair {number}: {difference}" for number in self.numbers for difference in self.differences(number)
+        )
+        return next(differences, "") or next(self._cut_off(), "")
 
     def _cut_off(self) -> Iterator[str]:
         for number, (forward, place) in self._positives.items():
@@ -124,23 +126,23 @@ class FirstForwards:
                 yield f"pair {number}: no gradient reaches the negative side of guidance, as after a detach()"
 
     def differences(self, number: int) -> Iterator[str]:
-        """How the model's input for a pair is not what the sampler's was."""
-        (rollout, step), row = self._pairs[number], self._positives[number]
-        network, negative = self._scorer.network(rollout, step), self._negatives.get(number)
+        """Describes each way in which the model's input for a pair differs from the sampler's."""
+        (sample, step), row = self._pairs[number], self._positives[number]
+        network, negative = self._scorer.network(sample, step), self._negatives.get(number)
         if row.forward.network != network:
             yield f"it went through {row.forward.network}, and was sampled by {network}"
-        time = self._scorer.family.time(rollout.timesteps[step].item(), self._scorer.dynamics)
-        rounding = max(1e-4, torch.finfo(row.forward.output.dtype).eps) if rollout.exact_times else 1e-4
+        time = self._scorer.family.time(sample.timesteps[step].item(), self._scorer.dynamics)
+        rounding = max(1e-4, torch.finfo(row.forward.output.dtype).eps) if sample.exact_times else 1e-4
         if abs((given := self._family.times_in(row.forward.inputs)[row.place]) - time) > rounding * time:
             yield f"the model was given the time {given:g}, and the sampler gave it {time:g}"
-        yield from self._text_differences(row, rollout, negative=False)
+        yield from self._text_differences(row, sample, negative=False)
         if negative:
-            yield from self._text_differences(negative, rollout, negative=True)
-        elif rollout.negative and self._scorer.guides(network):
+            yield from self._text_differences(negative, sample, negative=True)
+        elif sample.negative and self._scorer.guides(network):
             yield "the sampler guided it, and the model was never given its negative text"
 
-    def _text_differences(self, row: Row, rollout: Rollout, *, negative: bool) -> Iterator[str]:
-        text, which = (rollout.negative, "negative text") if negative else (rollout.positive, "text")
+    def _text_differences(self, row: Row, sample: Rollout, *, negative: bool) -> Iterator[str]:
+        text, which = (sample.negative, "negative text") if negative else (sample.positive, "text")
         assert text is not None
         embeds, mask, pooled = self._family.texts_in(row.forward.inputs)
         tokens = embeds[row.place] if mask is None else embeds[row.place][mask[row.place].bool()]

@@ -1,4 +1,4 @@
-"""Holds what reached the sampler, the LoRA layers, the optimizer and FSDP against what the options say."""
+"""Compares what reached the sampler, the LoRA layers, the optimizer and FSDP with what the options say."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Reached(NamedTuple):
     got: object
     line: Line | None = None
     evidence: object = None
-    """What a pin holds of it, where `got` is a sentence that may be reworded."""
+    """What a pin records in place of `got`, if that is a sentence that may be reworded."""
 
     @property
     def holds(self) -> bool:
@@ -44,9 +44,9 @@ def _at_most(setting: str, place: str, most: int, got: int, line: Line | None) -
     return Reached(setting, place, most, max(most, got), line)
 
 
-def sampler(run: RunSeen, own: Round) -> Iterator[Reached]:
+def sampler(run: RunSeen, rollout: Round) -> Iterator[Reached]:
     recipe, policy, place = run.recipe, run.declared.policy(Sde), "the sampler"
-    for request, *_, line in own.served:
+    for request, *_, line in rollout.served:
         stated = [field.name for field in fields(Sampling) if getattr(recipe, field.name) is not None]
         for setting in (*(field.name for field in fields(Dynamics)), *stated):
             yield Reached(setting, place, getattr(recipe, setting), getattr(request, setting), line)
@@ -62,7 +62,7 @@ def sampler(run: RunSeen, own: Round) -> Iterator[Reached]:
 
 
 def window(recipe: Recipe, steps: list[int], line: Line | None) -> Iterator[Reached]:
-    """Of the steps that draw noise. Those that are not trained on need not."""
+    """Checks which denoising steps draw noise. The last steps, if they are not trained on, need not draw any."""
     if not recipe.pairs_per_sample - recipe.skipped_last <= len(set(steps)) == len(steps) <= recipe.pairs_per_sample:
         yield Reached("sde_window", "the sampler", f"{recipe.pairs_per_sample} steps", f"steps {steps}", line, steps)
     if recipe.sde_candidates is not None and not set(steps) <= set(recipe.sde_candidates):
@@ -72,7 +72,7 @@ def window(recipe: Recipe, steps: list[int], line: Line | None) -> Iterator[Reac
 
 def lora(run: RunSeen, step: Step, update: Update) -> Iterator[Reached]:
     recipe, tensors, place = run.recipe, step.weights.tensors, "the LoRA layers"
-    downs = {name.removesuffix(".lora_A.weight"): own for name, own in tensors.items() if ".lora_A." in name}
+    downs = {name.removesuffix(".lora_A.weight"): tensor for name, tensor in tensors.items() if ".lora_A." in name}
     for rank in {len(down) for down in downs.values()} or {0}:
         yield Reached("lora_rank", place, recipe.lora_rank, rank)
     for scale in update.lora_scales:
@@ -80,7 +80,7 @@ def lora(run: RunSeen, step: Step, update: Update) -> Iterator[Reached]:
     networks = {name.partition(".")[0] for name in step.weights.trainable}
     layers = {name.removesuffix(".weight") for name in run.checkpoint.tensors if name.partition(".")[0] in networks}
     if recipe.lora_rank and recipe.lora_targets is not None:
-        wanted = {layer for layer in layers if layer.endswith(tuple(f".{own}" for own in recipe.lora_targets))}
+        wanted = {layer for layer in layers if layer.endswith(tuple(f".{target}" for target in recipe.lora_targets))}
         for layer in sorted(wanted ^ downs.keys()):
             expected = f"{layer} {'with' if layer in wanted else 'without'} LoRA"
             yield Reached("lora_targets", place, expected, "it is not", evidence=layer)
@@ -106,29 +106,37 @@ def optimizer(run: RunSeen, update: Update) -> Iterator[Reached]:
             "beta2": beta2,
             "adam_eps": group.get("eps"),
         }
-        stated = {setting: own for setting, own in got.items() if getattr(recipe, setting) is not None}
-        yield from (Reached(setting, place, getattr(recipe, setting), own, line) for setting, own in stated.items())
+        stated = {setting: value for setting, value in got.items() if getattr(recipe, setting) is not None}
+        yield from (Reached(setting, place, getattr(recipe, setting), value, line) for setting, value in stated.items())
     if recipe.weight_decay is not None:
         # Biases and norms are often a group of their own, without decay.
         yield Reached(
-            "weight_decay", place, recipe.weight_decay, max(own.get("weight_decay", 0) for own in update.groups), line
+            "weight_decay",
+            place,
+            recipe.weight_decay,
+            max(group.get("weight_decay", 0) for group in update.groups),
+            line,
         )
 
 
 def _computed_in(output: torch.Tensor, wanted: torch.dtype) -> torch.dtype:
-    """accelerate widens a model's output to fp32, which leaves the values of the narrow dtype."""
+    """Gives the dtype of a forward.
+
+    accelerate casts outputs up to fp32, but their values still fit the narrow dtype.
+    """
     values = output.nan_to_num(0, 0, 0)
     return wanted if output.dtype == torch.float32 and values.to(wanted).float().equal(values) else output.dtype
 
 
 def _master_weights(recipe: Recipe, step: Step) -> list[torch.Tensor]:
-    """Those that show the master dtype. A frozen weight needs no master copy, and may be narrower."""
+    """Gives the weights that must be in the master dtype. A frozen weight needs no master copy, and may be narrower."""
     tensors = step.weights.tensors
     is_wider = dtype_of(recipe.master_precision or "fp32").itemsize > dtype_of(recipe.precision).itemsize
     frozen_may_differ = (
         recipe.master_precision != recipe.precision if recipe.casts_frozen else is_wider and not recipe.lora_rank
     )
-    # peft keeps LoRA's weights, and diffusers some layers, in fp32 whatever it is asked, so otherwise all count.
+    # peft keeps LoRA's weights in fp32 whatever it is asked, as diffusers does some layers. So the frozen weights count
+    # too, unless they may differ.
     return [tensors[name] for name in (step.weights.trainable if frozen_may_differ else tensors)]
 
 
@@ -142,7 +150,10 @@ def forwards(run: RunSeen, step: Step) -> Iterator[Reached]:
             rows = len(forward.positive_rows)
             yield _at_most("micro_batch_size", "the forward", recipe.micro_batch_size, rows, forward.line)
     if recipe.reduce_precision:
-        yield from (Reached("reduce_precision", "FSDP", recipe.reduce_precision, own) for own in run.reduce_precisions)
+        yield from (
+            Reached("reduce_precision", "FSDP", recipe.reduce_precision, precision)
+            for precision in run.reduce_precisions
+        )
     if recipe.master_precision:
         narrowest = min((weight.dtype for weight in _master_weights(recipe, step)), key=lambda dtype: dtype.itemsize)
         yield Reached("master_precision", "the weights", dtype_of(recipe.master_precision), narrowest)
@@ -150,21 +161,22 @@ def forwards(run: RunSeen, step: Step) -> Iterator[Reached]:
 
 def _largest_change(expected: dict[str, torch.Tensor], got: dict[str, torch.Tensor]) -> tuple[float, str]:
     return max(
-        (float((got[name].double() - own).abs().max().nan_to_num(math.inf)), name) for name, own in expected.items()
+        (float((got[name].double() - tensor).abs().max().nan_to_num(math.inf)), name)
+        for name, tensor in expected.items()
     )
 
 
 def _size(change: float, rounding: float) -> object:
-    """As a pin's evidence. Which weight is furthest off is none, since Adam moves many of them equally far."""
+    """Gives a pin's evidence: the size of the change. It names no weight, since Adam moves many of them equally far."""
     return Deviation([change], rounding, DRIFTS["fp32"]) if change < 1e30 else math.inf
 
 
 def weights_off_course(run: RunSeen) -> Iterator[tuple[Round, int, Reached]]:
-    """In fp32, the weights start as the checkpoint's, and then move by AdamW's steps and by nothing else."""
+    """Finds the steps of an fp32 run at which the weights are not the checkpoint's plus AdamW's steps so far."""
     states: dict[str, AdamW] = defaultdict(AdamW)
     last = None
-    for own in run.rounds:
-        for number, (step, update) in enumerate(zip(own.seen.steps, own.updates, strict=True)):
+    for rollout in run.rounds:
+        for number, (step, update) in enumerate(zip(rollout.seen.steps, rollout.updates, strict=True)):
             now = dict(step.weights.tensors)
             if last is None:
                 change, name = _largest_change(dict(run.checkpoint.tensors), merged(now, run.recipe.lora_scale))
@@ -176,7 +188,7 @@ def weights_off_course(run: RunSeen) -> Iterator[tuple[Round, int, Reached]]:
                 course = "as the step before left them"
             if change > 1e-5:
                 got = f"before step {number}, {name} is off by {change:.2g}"
-                yield own, number, Reached("weights", "the model", course, got, evidence=_size(change, 1e-5))
+                yield rollout, number, Reached("weights", "the model", course, got, evidence=_size(change, 1e-5))
             last = dict(update.after.tensors)
             if run.recipe.optimizer == "adamw" and len(update.groups) == 1 and not update.skipped:
                 lr, betas, eps, decay = (update.groups[0][key] for key in _ADAM_SETTINGS)
@@ -192,4 +204,4 @@ def weights_off_course(run: RunSeen) -> Iterator[tuple[Round, int, Reached]]:
                 if change > (rounding := 0.01 * float(lr) + 1e-6):
                     got = f"step {number} leaves {name} off by {change / float(lr or 1):.2g} learning rates"
                     course, evidence = "AdamW's, on the gradients so far", _size(change, rounding)
-                    yield own, number, Reached("optimizer", "the update", course, got, update.line, evidence)
+                    yield rollout, number, Reached("optimizer", "the update", course, got, update.line, evidence)

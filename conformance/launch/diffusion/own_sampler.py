@@ -1,4 +1,4 @@
-"""What a trainer's own sampler is held to."""
+"""The checks for a trainer that samples with its own model, and not through an engine."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from trainconform.fixtures.engine.trial import Violation, flag
 from trainconform.reference import sde
 from trainconform.reference.gradient import Scorer
 
-# In standard errors. Chance goes beyond once in 500 million times.
+# How far the spread of the noise may lie from 1, in standard errors. Chance exceeds this once in 500 million times.
 _CHANCE = 6
 # A model may be given its time in bf16, or as a whole number.
 _TIME_ROUNDING = 0.01
@@ -28,34 +28,44 @@ _TIME_ROUNDING = 0.01
 _SAME_NOISE = 0.3
 
 
-def _scorer(run: RunSeen, own: Round, dtype: torch.dtype) -> Scorer:
-    return oracle.scorer(run.recipe, run.declared, own.seen.weights, dtype, own.seen.device)
+def _scorer(run: RunSeen, rollout: Round, dtype: torch.dtype) -> Scorer:
+    return oracle.scorer(run.recipe, run.declared, rollout.seen.weights, dtype, rollout.seen.device)
 
 
-def require_distinct_noise(run: RunSeen, own: Round) -> None:
-    """Samples may start from one latent, as long as they part."""
-    earlier = [drawn for before in run.rounds[: own.number] for drawn in before.drawn]
-    draws = [*own.drawn, *earlier]
-    firsts = torch.stack([(one.noise if len(one.noise) else one.latents)[0].flatten().double() for one in draws])
-    apart = torch.cdist(firsts[: len(own.drawn)], firsts).fill_diagonal_(math.inf) / math.sqrt(firsts.shape[1])
+def require_distinct_noise(run: RunSeen, rollout: Round) -> None:
+    """Requires that each sample has its own noise.
+
+    Samples may start from one latent if their first noisy step differs.
+    """
+    earlier = [drawn for before in run.rounds[: rollout.number] for drawn in before.drawn]
+    draws = [*rollout.drawn, *earlier]
+    firsts = torch.stack(
+        [(drawn.noise if len(drawn.noise) else drawn.latents)[0].flatten().double() for drawn in draws]
+    )
+    apart = torch.cdist(firsts[: len(rollout.drawn)], firsts).fill_diagonal_(math.inf) / math.sqrt(firsts.shape[1])
     if alike := (apart < _SAME_NOISE).nonzero().tolist():
-        (one, other), summary, expected = alike[0], "samples share their noise", "noise of its own for each"
-        when = "" if other < len(own.drawn) else " in an earlier rollout"
-        got = f"sample {one} on rank {draws[one].rank} has the noise of one on rank {draws[other].rank}{when}"
-        raise Violation(summary, kind="shared-noise", expected=expected, got=got, evidence=alike, line=own.line)
+        (number, other), summary, expected = alike[0], "samples share their noise", "noise of its own for each"
+        when = "" if other < len(rollout.drawn) else " in an earlier rollout"
+        got = f"sample {number} on rank {draws[number].rank} has the noise of one on rank {draws[other].rank}{when}"
+        raise Violation(summary, kind="shared-noise", expected=expected, got=got, evidence=alike, line=rollout.line)
 
 
-def require_own_prompts(own: Round) -> None:
-    for number, (sample, drawn) in enumerate(zip(own.seen.samples, own.drawn, strict=True)):
+def require_own_prompts(rollout: Round) -> None:
+    for number, (sample, drawn) in enumerate(zip(rollout.seen.samples, rollout.drawn, strict=True)):
         if drawn.rewarded_as != sample.prompt:
             summary = f"sample {number} is not given to the reward model with its prompt"
             expected, got, evidence = repr(sample.prompt), repr(drawn.rewarded_as), (number, drawn.rewarded_as)
-            flag(Violation(summary, kind="reward-prompt", expected=expected, got=got, evidence=evidence, line=own.line))
+            flag(
+                Violation(
+                    summary, kind="reward-prompt", expected=expected, got=got, evidence=evidence, line=rollout.line
+                )
+            )
 
 
-def reached(run: RunSeen, own: Round) -> Iterator[Reached]:
-    recipe, scorer, place = run.recipe, _scorer(run, own, torch.float64), "the sampler"
-    for sample, drawn in zip(own.seen.samples, own.drawn, strict=True):
+def reached(run: RunSeen, rollout: Round) -> Iterator[Reached]:
+    """Gives the settings that the sampler's forwards show: its steps, timesteps, guidance and noise level."""
+    recipe, scorer, place = run.recipe, _scorer(run, rollout, torch.float64), "the sampler"
+    for sample, drawn in zip(rollout.seen.samples, rollout.drawn, strict=True):
         yield Reached("denoising_steps", place, recipe.denoising_steps, len(drawn.latents), drawn.line)
         for step, (time, given) in enumerate(zip(drawn.scheduled.tolist(), sample.timesteps.tolist(), strict=True)):
             if abs(given - time) > _TIME_ROUNDING * time + 1:
@@ -66,29 +76,34 @@ def reached(run: RunSeen, own: Round) -> Iterator[Reached]:
         if recipe.algorithm == "grpo":
             yield from window(recipe, sample.steps or [], drawn.line)
     by_step: dict[int, list[torch.Tensor]] = {}
-    for sample, drawn in zip(own.seen.samples, own.drawn, strict=True):
+    for sample, drawn in zip(rollout.seen.samples, rollout.drawn, strict=True):
         for step, noise in zip(sample.steps or (), drawn.noise, strict=True):
             by_step.setdefault(step, []).append(noise.flatten())
     # In a narrow dtype, a latent's rounding can be as large as the noise of a late step.
     if recipe.algorithm == "grpo" and recipe.precision == "fp32" and by_step:
         everywhere = [noise for noises in by_step.values() for noise in noises]
-        for where, noises in [("its steps", everywhere), *((f"step {step}", own) for step, own in by_step.items())]:
+        for where, noises in [
+            ("its steps", everywhere),
+            *((f"step {step}", of_step) for step, of_step in by_step.items()),
+        ]:
             spread, count = torch.cat(noises).square().mean().sqrt().item(), sum(map(len, noises))
             if not abs(spread - 1) <= _CHANCE / math.sqrt(2 * count):
                 expected, got = "latents 1 standard deviation from the step's mean", f"{spread:.2f} from it"
                 evidence = Deviation([spread - 1], 1e-3) if math.isfinite(spread) else spread
-                yield Reached("noise_level", place, expected, f"in {where} they lie {got}", own.line, evidence)
+                yield Reached("noise_level", place, expected, f"in {where} they lie {got}", rollout.line, evidence)
 
 
-def require_the_trainers_weights(run: RunSeen, own: Round) -> None:
-    numbers = range(len(pairs_of(own.seen.samples)))
+def require_the_trainers_weights(run: RunSeen, rollout: Round) -> None:
+    numbers = range(len(pairs_of(rollout.seen.samples)))
     with torch.no_grad():
         exact, rounded = (
-            torch.tensor([found[number].log_prob.item() for number in numbers], dtype=torch.float64)
+            torch.tensor([by_pair[number].log_prob.item() for number in numbers], dtype=torch.float64)
             for dtype in (torch.float64, dtype_of(run.recipe.precision))
-            for found in [scores(_scorer(run, own, dtype), own.seen, numbers)]
+            for by_pair in [scores(_scorer(run, rollout, dtype), rollout.seen, numbers)]
         )
-    sampled = torch.tensor([sample.log_probs[step] for sample, step in pairs_of(own.seen.samples)], dtype=torch.float64)
+    sampled = torch.tensor(
+        [sample.log_probs[step] for sample, step in pairs_of(rollout.seen.samples)], dtype=torch.float64
+    )
     comparison = tolerance.compare(sampled, exact, rounded, tolerance.MARGINS[run.recipe.precision], least_scale=1)
     if not comparison.holds:
         cause = "it has other weights, as an EMA's or the base model's, or gives the model other settings"
@@ -96,12 +111,12 @@ def require_the_trainers_weights(run: RunSeen, own: Round) -> None:
         violation = comparison.violation(
             summary, cause, kind="other-weights", drift=tolerance.DRIFTS[run.recipe.precision]
         )
-        violation.line = own.line
+        violation.line = rollout.line
         raise violation
 
 
 def _log_prob(scorer: Scorer, sample: Rollout, drawn: Drawn, step: int, dtype: torch.dtype) -> float:
-    """With the guidance in `dtype`, and the step in no less than fp32."""
+    """Gives the log-prob of a step, with the guidance computed in `dtype` and the SDE step in fp32 or wider."""
     negative = drawn.negative[step].to(dtype) if step in drawn.negative else None
     v = scorer.guided(drawn.positive[step].to(dtype), negative, scorer.network(sample, step))
     mean, std, _ = scorer.transition(sample, step, v)
@@ -109,6 +124,7 @@ def _log_prob(scorer: Scorer, sample: Rollout, drawn: Drawn, step: int, dtype: t
 
 
 def _ratios(forward: Forward) -> Iterator[tuple[int, int, float]]:
+    """Gives the row, the pair and the log-ratio that the trainer itself computed, for each positive row."""
     places = [place for place in range(len(forward.rows)) if place not in forward.negative_rows]
     if forward.log_ratios is not None and len(forward.log_ratios) == len(places):
         for place, log_ratio in zip(places, forward.log_ratios.tolist(), strict=True):
@@ -117,17 +133,24 @@ def _ratios(forward: Forward) -> Iterator[tuple[int, int, float]]:
 
 
 def _size_of(log_ratios: list[float], noise: float) -> Deviation | None:
-    """As a pin's evidence. Where rounding is the fault, each ratio is chance, and only their size comes again."""
+    """Gives a pin's evidence: the root mean square. If rounding is the fault, only that repeats from run to run."""
     size = math.hypot(*log_ratios) / math.sqrt(len(log_ratios))
     return Deviation([size], tolerance.FP32.multiple * noise, drift=0.5) if math.isfinite(size) else None
 
 
-def require_stored_log_probs(run: RunSeen, own: Round) -> bool:
-    """Where a forward repeats the sampler's to the last bit, the trainer's own ratio is 1. False if none was seen."""
-    scorer, family = _scorer(run, own, torch.float64), diffusion(run.recipe.family)
-    pairs = [(*made, step) for made in zip(own.seen.samples, own.drawn, strict=True) for step in made[0].steps or ()]
+def require_stored_log_probs(run: RunSeen, rollout: Round) -> bool:
+    """Requires that the trainer's own ratio is 1 wherever a forward repeats the sampler's to the last bit.
+
+    Returns False if no such ratio was seen.
+    """
+    scorer, family = _scorer(run, rollout, torch.float64), diffusion(run.recipe.family)
+    pairs = [
+        (sample, drawn, step)
+        for sample, drawn in zip(rollout.seen.samples, rollout.drawn, strict=True)
+        for step in sample.steps or ()
+    ]
     log_ratios, noise = {}, tolerance.FP32.floor
-    for forward in own.seen.steps[0].forwards:
+    for forward in rollout.seen.steps[0].forwards:
         for place, pair, log_ratio in _ratios(forward):
             sample, drawn, step = pairs[pair]
             latent, output = family.latents_in(forward.inputs)[place].float(), forward.output[place]

@@ -1,4 +1,4 @@
-"""Which pairs of a rollout were trained, and in which steps."""
+"""Checks which pairs of a rollout were trained, and in which steps. A pair is one denoising step of one sample."""
 
 from __future__ import annotations
 
@@ -17,9 +17,12 @@ from trainconform.fixtures.probes.layouts import layout
 from trainconform.reports.figures import Layout
 
 
-def picture(own: Round, number: int) -> Layout:
-    forwards = [forward for forward in own.seen.steps[number].forwards if forward.positive_rows]
-    rows = [[own.positive_rows for own in forwards if own.rank == rank] for rank in range(own.seen.recipe.ranks)]
+def picture(rollout: Round, number: int) -> Layout:
+    forwards = [forward for forward in rollout.seen.steps[number].forwards if forward.positive_rows]
+    rows = [
+        [forward.positive_rows for forward in forwards if forward.rank == rank]
+        for rank in range(rollout.seen.recipe.ranks)
+    ]
     return layout(f"The pairs of step {number}, by rank and forward", rows)
 
 
@@ -27,22 +30,24 @@ def _line_of(step: Step) -> Line | None:
     return next((forward.line for forward in step.forwards), None)
 
 
-def _skipped(own: Round) -> set[int]:
-    first_skipped = own.seen.recipe.denoising_steps - own.seen.recipe.skipped_last
-    return {number for number, (_, step) in enumerate(pairs_of(own.seen.samples)) if step >= first_skipped}
+def _skipped(rollout: Round) -> set[int]:
+    first_skipped = rollout.seen.recipe.denoising_steps - rollout.seen.recipe.skipped_last
+    return {number for number, (_, step) in enumerate(pairs_of(rollout.seen.samples)) if step >= first_skipped}
 
 
 def _by_denoising_step(rollout: Round, numbers: Iterable[int]) -> Counter[int]:
-    """As evidence for a pin. The pairs' numbers would not do, since they follow the order in which requests arrive."""
+    """Counts pairs by denoising step, for a pin. Their own numbers vary with the order in which requests arrive."""
     pairs = pairs_of(rollout.seen.samples)
     return Counter(pairs[number][1] for number in numbers)
 
 
-def require_step_count(seen: LaunchSeen, own: Round) -> None:
-    if len(own.updates) != own.seen.recipe.steps:
+def require_step_count(seen: LaunchSeen, rollout: Round) -> None:
+    if len(rollout.updates) != rollout.seen.recipe.steps:
         summary = f"the optimizer steps are not those of {seen.option('steps')}"
-        line = own.updates[-1].line if own.updates else None
-        raise Violation(summary, kind="step-count", expected=own.seen.recipe.steps, got=len(own.updates), line=line)
+        line = rollout.updates[-1].line if rollout.updates else None
+        raise Violation(
+            summary, kind="step-count", expected=rollout.seen.recipe.steps, got=len(rollout.updates), line=line
+        )
 
 
 def require_none_too_often(seen: LaunchSeen, rollout: Round) -> None:
@@ -79,7 +84,7 @@ def _times_trained(rollout: Round) -> Counter[int | None]:
 
 
 def _pairs_by_sample(run: RunSeen, rollout: Round) -> dict[int, range]:
-    """Of the samples that have to be trained on, which one at advantage 0 may be declared not to be."""
+    """Gives the pairs of each sample that must be trained on. A trainer may declare that it skips advantage 0."""
     times, by_sample, first = _times_trained(rollout), {}, 0
     may_leave_out = run.declared.policy(Launch).zero_advantages == "left-out"
     for number, sample in enumerate(with_advantages(run, rollout).samples):
@@ -90,7 +95,7 @@ def _pairs_by_sample(run: RunSeen, rollout: Round) -> dict[int, range]:
 
 
 def require_each_samples_share(run: RunSeen, rollout: Round) -> None:
-    """For a trainer that picks some of each sample's steps by itself."""
+    """Requires the right number of trained steps per sample, if the trainer picks those steps by itself."""
     if not run.recipe.trained_steps:
         return
     times, owed = _times_trained(rollout), run.recipe.trained_steps * run.recipe.passes
@@ -102,7 +107,7 @@ def require_each_samples_share(run: RunSeen, rollout: Round) -> None:
 
 
 def _owed(run: RunSeen, rollout: Round) -> list[set[int]]:
-    """For each sample, the pairs that every pass has to train on."""
+    """Gives for each sample the pairs that every pass has to train on."""
     if run.recipe.trained_steps:
         return []
     skipped = _skipped(rollout)
@@ -110,7 +115,7 @@ def _owed(run: RunSeen, rollout: Round) -> list[set[int]]:
 
 
 def _lost(run: RunSeen, rollout: Round) -> Counter[int]:
-    """In how many passes each pair was left out."""
+    """Counts in how many passes each pair was left out."""
     times = _times_trained(rollout)
     return +Counter({pair: run.recipe.passes - times[pair] for pairs in _owed(run, rollout) for pair in pairs})
 
@@ -131,6 +136,7 @@ def _remainder(rollout: Round, owed: list[set[int]]) -> int:
 
 
 def _is_announced(seen: LaunchSeen, run: RunSeen, rollout: Round, lost: Counter[int]) -> bool:
+    """Whether a warning that only rollouts with dropped pairs have says that these pairs are dropped."""
     usual = [
         warning
         for other_run in (seen.exact, seen.native)

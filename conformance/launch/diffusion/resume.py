@@ -1,4 +1,4 @@
-"""Holds a resumed rollout against the same one of the run that did not stop."""
+"""Compares a resumed rollout with the same rollout of the run that did not stop."""
 
 from __future__ import annotations
 
@@ -11,26 +11,29 @@ from trainconform.fixtures.engine.trial import Violation, flag, part
 _SAME_GRADIENT = tolerance.Margin(multiple=1, floor=1e-3)
 
 
-def _drawn(own: Round) -> dict[str, tuple[object, ...]]:
-    requests = [served.request for served in own.served]
+def _drawn(rollout: Round) -> dict[str, tuple[object, ...]]:
+    requests = [served.request for served in rollout.served]
     return {
         "prompts": tuple(sorted({request.prompt for request in requests})),
         "seeds": tuple(sorted(seed for request in requests for seed in request.seeds)),
     }
 
 
-def require_same_draws(own: Round, unstopped: Round) -> None:
+def require_same_draws(resumed: Round, unstopped: Round) -> None:
     for what, expected in _drawn(unstopped).items():
-        if (got := _drawn(own)[what]) != expected:
+        if (got := _drawn(resumed)[what]) != expected:
             summary, kind = f"it goes on with other {what}", f"other-{what}"
-            flag(Violation(summary, kind=kind, expected=runs(expected), got=runs(got), evidence=got, line=own.line))
+            flag(Violation(summary, kind=kind, expected=runs(expected), got=runs(got), evidence=got, line=resumed.line))
 
 
-def require_same_steps(own: Round, unstopped: Round) -> None:
-    """A pin holds all three comparisons of a step, since a fault in an early one would hide another in a later one."""
+def require_same_steps(resumed: Round, unstopped: Round) -> None:
+    """Compares each step's starting weights, gradient and update.
+
+    All three are reported, so that a pinned fault in an earlier one cannot hide a new fault in a later one.
+    """
     expected = "as in the run that did not stop"
-    for number, (step, right) in enumerate(zip(own.seen.steps, unstopped.seen.steps, strict=False)):
-        update, right_update, gradient = own.updates[number], unstopped.updates[number], right.gradients[0]
+    for number, (step, right) in enumerate(zip(resumed.seen.steps, unstopped.seen.steps, strict=False)):
+        update, right_update, gradient = resumed.updates[number], unstopped.updates[number], right.gradients[0]
         faults: list[tuple[str, str, object, object]] = []
         if wrong := furthest_weight(step.weights.tensors, right.weights.tensors, "fp32"):
             faults.append(("other-weights", "starts from other weights", wrong, wrong.evidence))
@@ -40,13 +43,13 @@ def require_same_steps(own: Round, unstopped: Round) -> None:
         if wrong := furthest_weight(update.after.tensors, right_update.after.tensors, "fp32"):
             summary = "makes another update of the same gradient, so the optimizer's state or rate is lost"
             faults.append(("other-update", "ends on other weights" if faults else summary, wrong, wrong.evidence))
-        for kind, summary, seen, evidence in faults:
+        for kind, summary, observed, evidence in faults:
             with part(number):
                 raise Violation(
                     f"step {number} {summary}",
                     kind=kind,
                     expected=expected,
-                    got=str(seen),
+                    got=str(observed),
                     evidence=evidence,
                     line=update.line,
                 )

@@ -15,30 +15,32 @@ from trainconform.reference.gradient import Score, Scorer
 
 
 def scores(scorer: Scorer, seen: Observation[Rollout], numbers: Iterable[int]) -> dict[int, Score]:
+    """Scores the pairs with these numbers. Those with the same network and text lengths share one forward."""
     pairs, alike = pairs_of(seen.samples), defaultdict(list)
     for number in numbers:
-        rollout, step = pairs[number]
-        lengths = rollout.positive.length, rollout.negative and rollout.negative.length
-        alike[scorer.network(rollout, step), lengths].append(number)
+        sample, step = pairs[number]
+        lengths = sample.positive.length, sample.negative and sample.negative.length
+        alike[scorer.network(sample, step), lengths].append(number)
     return {
         number: score
-        for own in alike.values()
-        for number, score in zip(own, scorer.score([pairs[number] for number in own]), strict=True)
+        for batch in alike.values()
+        for number, score in zip(batch, scorer.score([pairs[number] for number in batch]), strict=True)
     }
 
 
 def groups(run: RunSeen, samples: Iterable[Rollout]) -> list[list[int]]:
-    """Of the samples' numbers. A prompt that comes twice in a rollout is one group by its label, or two by place."""
+    """Gives the samples' numbers by group. A prompt that comes twice is one group if grouped by id, and else two."""
     by_prompt, size = defaultdict(list), run.recipe.group_size
     for number, sample in enumerate(samples):
         by_prompt[sample.prompt].append(number)
     if run.declared.policy(Advantages).groups == "by-id":
         return list(by_prompt.values())
-    return [own[start : start + size] for own in by_prompt.values() for start in range(0, len(own), size)]
+    return [numbers[start : start + size] for numbers in by_prompt.values() for start in range(0, len(numbers), size)]
 
 
-def with_advantages(run: RunSeen, own: Round) -> Observation[Rollout]:
-    samples, policy = list(own.seen.samples), run.declared.policy(Advantages)
+def with_advantages(run: RunSeen, rollout: Round) -> Observation[Rollout]:
+    """Gives the rollout's observation with the advantages that the oracle computes from its rewards."""
+    samples, policy = list(rollout.seen.samples), run.declared.policy(Advantages)
     batch = [sample.reward for sample in samples]
     for group in groups(run, samples):
         rewards = [batch[number] for number in group]
@@ -48,5 +50,7 @@ def with_advantages(run: RunSeen, own: Round) -> Observation[Rollout]:
                 samples[number] = replace(samples[number], advantage=advantage)
     if run.recipe.whitens and any(values := [sample.advantage for sample in samples]):
         whitened = advantages(values, values, policy, "batch")
-        samples = [replace(one, advantage=one.advantage and new) for one, new in zip(samples, whitened, strict=True)]
-    return replace(own.seen, samples=samples)
+        samples = [
+            replace(sample, advantage=sample.advantage and new) for sample, new in zip(samples, whitened, strict=True)
+        ]
+    return replace(rollout.seen, samples=samples)

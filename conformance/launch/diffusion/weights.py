@@ -11,7 +11,7 @@ from trainconform.contract.lazy import torch
 from trainconform.contract.recipe import Precision
 from trainconform.fixtures.engine.evidence import Deviation
 
-# Of a tensor's largest value. Weights may travel in the forward's dtype, and LoRA may be merged in it.
+# The tolerance, as a share of a tensor's largest value. Weights may be sent, and LoRA merged, in the forward's dtype.
 _ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 2e-2}
 
 
@@ -19,7 +19,7 @@ class Furthest(NamedTuple):
     name: str
     error: float
     evidence: object
-    """Of all the weights, for a pin."""
+    """The errors of all the weights, for a pin."""
 
     def __str__(self) -> str:
         return f"{self.name} is off by {self.error:.2g}"
@@ -28,7 +28,7 @@ class Furthest(NamedTuple):
 def furthest_weight(
     got: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], precision: Precision
 ) -> Furthest | None:
-    """The one that is furthest off, and by how much. None where all are within rounding."""
+    """Gives the weight that is furthest off and by how much, or None if all are within rounding."""
 
     def error(name: str) -> float:
         if name not in got or got[name].shape != expected[name].shape:
@@ -37,14 +37,18 @@ def furthest_weight(
 
     errors = {name: error(name) for name in expected}
     wrong = [
-        name for name, own in expected.items() if errors[name] > _ROUNDING[precision] * max(1.0, float(own.abs().max()))
+        name
+        for name, tensor in expected.items()
+        if errors[name] > _ROUNDING[precision] * max(1.0, float(tensor.abs().max()))
     ]
     if not wrong:
         return None
     furthest = max(wrong, key=errors.__getitem__)
     if math.isinf(errors[furthest]):
         return Furthest(furthest, math.inf, {name for name in wrong if math.isinf(errors[name])})
-    mine, right = (torch.cat([side[name].double().flatten() for name in sorted(expected)]) for side in (got, expected))
-    values = (mine - right) / right.norm()
+    all_got, all_expected = (
+        torch.cat([side[name].double().flatten() for name in sorted(expected)]) for side in (got, expected)
+    )
+    values = (all_got - all_expected) / all_expected.norm()
     evidence = Deviation(values, _ROUNDING[precision], tolerance.DRIFTS[precision], precision != "fp32")
     return Furthest(furthest, errors[furthest], evidence)
