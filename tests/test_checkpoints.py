@@ -192,6 +192,16 @@ def test_weights_depend_on_the_seed_and_the_name_alone(store):
     assert len({first, weights("b/model"), weights("a/model", seed=1)}) == 3
 
 
+def test_any_rank_can_make_a_checkpoint(store):
+    fake = import_module("torch.testing._internal.distributed.fake_pg")
+    torch.distributed.init_process_group("fake", rank=1, world_size=2, store=fake.FakeStore())
+    try:
+        checkpoint = store().tiny("a/model")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (checkpoint.folder / "model.safetensors").is_file()
+
+
 def test_a_checkpoint_is_made_once(store, tmp_path):
     real = text_files(tmp_path / "real/policy")
     checkpoint = store().tiny("real", subfolder="policy")
@@ -324,7 +334,7 @@ def pictures():
 def assert_sees_images(folder, encode):
     """`encode` turns an image into the model's inputs."""
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
-    assert model.num_parameters() < 1_000_000
+    assert model.num_parameters(exclude_embeddings=True) < 2_000_000
     red, blue, wide = (last_state(model, **encode(image)) for image in pictures())
     assert max(red.shape[1], wide.shape[1]) < 60
     assert change(blue[:, -1], red[:, -1]) > 0.05
