@@ -109,9 +109,13 @@ def extra_of_trainer(session: nox.Session) -> str:
     source = Path(session.invoked_from, os.path.expanduser(asked.source))  # noqa: PTH111
     for name, shipped in runpy.run_path(str(ROOT / "fixtures/adapters/__init__.py"))["SHIPPED"].items():
         files = [folder / file for folder in (source, *source.parents) for file in shipped.landmarks]
-        if shipped.has_extra and (asked.adapter == name or any(map(os.path.isfile, files))):
-            return name
-    return ""
+        if shipped.extra and (asked.adapter == name or any(map(os.path.isfile, files))):
+            return str(shipped.extra)
+    # Any other folder holds a language job, unless its adapter is named.
+    settings = source / "trainconform.toml"
+    stored = settings.read_text(encoding="utf-8", errors="replace") if os.path.isfile(settings) else ""  # noqa: PTH113
+    has_adapter = asked.adapter or re.search(r"(?m)^adapter *= *[\"'](?!job[\"'])", stored)
+    return "trl" if not has_adapter and (asked.source or stored) else ""
 
 
 @nox.session
@@ -143,6 +147,7 @@ def language_models(session: nox.Session) -> None:
     set_up_language_models(session)
     files = "tests/test_language_model_adapters.py", "tests/test_recipes.py", "tests/test_megatron.py"
     files += "tests/test_own_sampler.py", "tests/test_accelerate.py", "tests/test_guard.py"
+    files += "tests/test_trl_jobs.py", "tests/test_own_loops.py", "tests/test_checkpoints.py"
     files += ("tests/test_gpu_machines.py::test_verl_beside_flash_attn_is_judged_on_the_cpu",)
     if os.environ.get("TRAINCONFORM_CHECKOUTS"):
         # What these launch is a real trainer. Their other tests run in `tests`.
@@ -170,9 +175,10 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def audit(session: nox.Session) -> None:
-    """Mutants of the reference trainer. After --: `misses TRAINER…`, or `false_alarms KIND`."""
+    """Mutants of the reference trainer. After --: `misses TRAINER…`, `false_alarms KIND` or `architectures`."""
     module, *arguments = session.posargs or ["misses"]
-    set_up(session, *(libraries_of(*DIFFUSION_EXTRAS) if any(name.endswith("-loop") for name in arguments) else ()))
+    extras = DIFFUSION_EXTRAS if any(name.endswith("-loop") for name in arguments) else ()
+    set_up(session, *libraries_of(*(["trl"] if module == "architectures" else extras)))
     session.run("python", "-m", f"benchmarks.audit.{module}", *arguments, env={"OMP_NUM_THREADS": "1"})
 
 

@@ -6,7 +6,20 @@ from trainconform.conformance.launch import recipes
 from trainconform.conformance.launch.diffusion import endings as diffusion_endings
 from trainconform.conformance.launch.diffusion import laws as diffusion
 from trainconform.conformance.launch.endings import death
+from trainconform.conformance.launch.language import (
+    endings,
+    gradient,
+    groups,
+    options,
+    outputs,
+    prompts,
+    resume,
+    rewards,
+    tokens,
+    update,
+)
 from trainconform.contract.cases.launch import LaunchCase
+from trainconform.contract.language_job import JobSeen
 from trainconform.contract.launches import LaunchSeen
 from trainconform.contract.policies import Declared, Launch
 from trainconform.contract.recipe_launcher import RecipeSeen
@@ -14,8 +27,9 @@ from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Remark, Trial
 from trainconform.fixtures.probes.launch import LAUNCHES
 
-Launched = Trial[LaunchCase, LaunchSeen]
-WhollyOrInPart = Trial[LaunchCase, LaunchSeen | RecipeSeen]
+OfLanguage = Trial[LaunchCase, JobSeen]
+Launched = Trial[LaunchCase, LaunchSeen | JobSeen]
+WhollyOrInPart = Trial[LaunchCase, LaunchSeen | JobSeen | RecipeSeen]
 
 
 @law("launch.runs", LAUNCHES, presupposes=["launch.same-collectives"])
@@ -30,6 +44,8 @@ def test_the_launch_runs_to_its_end(trial: WhollyOrInPart) -> None:
         raise death("does-not-start", "the launch does not start", "a first rollout", trial.raised)
     if isinstance(seen := trial.answer, RecipeSeen):
         recipes.require_an_end(seen)
+    elif isinstance(seen, JobSeen):
+        endings.require_an_end(seen)
     else:
         diffusion_endings.require_an_end(seen)
 
@@ -44,11 +60,24 @@ def test_no_rank_waits_for_another(trial: WhollyOrInPart) -> None:
     """
     if isinstance(seen := trial.answer, RecipeSeen):
         recipes.require_no_deadlock(seen)
+    elif isinstance(seen, JobSeen):
+        endings.require_no_deadlock(seen)
     else:
         diffusion.require_no_deadlock(seen)
 
 
-@law("launch.groups", LAUNCHES, presupposes=["launch.runs"])
+@law("launch.prompt", LAUNCHES, presupposes=["launch.runs"])
+def test_each_request_is_its_conversations_template(trial: OfLanguage) -> Remark:
+    """A request is the chat template of its conversation, with its images. A next turn extends the tokens of the last.
+
+    The model learns on prompts that it never meets when it is served.
+
+    Usually the generation prompt or an option of the template is left out, or special tokens are added twice.
+    """
+    return prompts.require_prompts(trial.answer)
+
+
+@law("launch.groups", LAUNCHES, presupposes=["launch.runs", "launch.prompt"])
 def test_each_prompt_gets_its_group_with_distinct_noise(trial: Launched) -> None:
     """Each prompt gets its turn and its k samples, with distinct noise, in every rollout and on every rank.
 
@@ -56,7 +85,10 @@ def test_each_prompt_gets_its_group_with_distinct_noise(trial: Launched) -> None
 
     Usually the seed leaves out the group, the rollout or the rank, or the data source does not move on.
     """
-    diffusion.require_groups(trial.answer)
+    if isinstance(seen := trial.answer, JobSeen):
+        groups.require_groups(seen)
+    else:
+        diffusion.require_groups(seen)
 
 
 @law("launch.options", LAUNCHES)
@@ -67,12 +99,13 @@ def test_the_options_reach_the_code(trial: Launched) -> Remark:
 
     Usually two arguments are swapped, or an option is parsed and then never read.
     """
-    return diffusion.require_options(trial.answer)
+    seen = trial.answer
+    return options.require_options(seen) if isinstance(seen, JobSeen) else diffusion.require_options(seen)
 
 
 @law("launch.trains-once", LAUNCHES, presupposes=["launch.runs", "launch.groups"])
 def test_each_pair_is_trained_as_often_as_the_options_say(trial: WhollyOrInPart) -> None:
-    """Each generated pair is trained as often as the options say, in as many steps. A drop is announced.
+    """Each generated pair or sample is trained as often as the options say, in as many steps. A drop is announced.
 
     Some samples are paid for and never learned from, and others count double.
 
@@ -80,25 +113,77 @@ def test_each_pair_is_trained_as_often_as_the_options_say(trial: WhollyOrInPart)
     """
     if isinstance(seen := trial.answer, RecipeSeen):
         recipes.require_each_sequence_once(seen)
+    elif isinstance(seen, JobSeen):
+        tokens.require_each_sample_once(seen)
     else:
         diffusion.require_each_pair_once(seen)
 
 
-@law("launch.on-policy", LAUNCHES, presupposes=["launch.options", "launch.weight-sync"])
-def test_the_first_forward_gives_the_samplers_log_prob_back(trial: Launched) -> Remark:
-    """The first forward on a new rollout gives the sampler's log-prob back.
+@law("launch.rewards", LAUNCHES, presupposes=["launch.runs", "launch.prompt", "launch.groups"])
+def test_each_reward_reaches_its_own_sample(trial: OfLanguage) -> Remark:
+    """Each reward is computed with its own prompt's columns. A group's best sample is pushed up, and its worst down.
 
-    With a clip range of 1e-4, half of the pairs are clipped before any update, and the rest pull the wrong way.
+    The model is rewarded for another sample's answer, and learns noise or the opposite of the task.
 
-    Usually the text is cut or padded another way than in the sampler, or the timestep is scaled.
+    Usually rows are reordered, repeated or gathered in one list and not in another, or a group is cut the wrong way.
     """
-    return diffusion.require_first_ratios(trial.answer)
+    return rewards.require_rewards(trial.answer)
+
+
+@law("launch.same-tokens", LAUNCHES, presupposes=["launch.prompt", "launch.trains-once", "launch.rewards"])
+def test_the_gradient_falls_on_the_sampled_tokens(trial: OfLanguage) -> Remark:
+    """The gradient falls on sampled tokens only, and on all of them, the end token included, unless that is declared.
+
+    The model never learns to stop, or learns to write its prompt, its padding or a tool's output.
+
+    Usually a mask is off by one or made from the pad id, or a completion is decoded and encoded again.
+    """
+    return tokens.require_same_tokens(trial.answer)
+
+
+@law(
+    "launch.on-policy", LAUNCHES, presupposes=["launch.options", "launch.weight-sync", "launch.prompt", "launch.update"]
+)
+def test_the_first_forward_gives_the_samplers_log_prob_back(trial: Launched) -> Remark:
+    """A trained row's outputs are those of its sample alone, so the first forward gives the sampler's log-prob back.
+
+    Samples are clipped before any update, and the rest pull towards a model that never drew them.
+
+    Usually a text is cut, padded or masked another way than in the sampler, or a timestep is scaled.
+    """
+    seen = trial.answer
+    return outputs.require_on_policy(seen) if isinstance(seen, JobSeen) else diffusion.require_first_ratios(seen)
+
+
+@law("launch.reference", LAUNCHES, presupposes=["launch.on-policy", "launch.same-tokens", "launch.update"])
+def test_the_reference_stays_the_first_model(trial: OfLanguage) -> Remark:
+    """What the KL term is measured against stays the model that the job began with, unless an option moves it.
+
+    The KL term holds nothing back, or pulls the model towards one that it never was.
+
+    Usually the reference shares its weights or its adapter with the policy, or lacks the adapter that it began with.
+    """
+    return outputs.require_the_reference(trial.answer)
+
+
+@law("launch.update", LAUNCHES, presupposes=["launch.runs"])
+def test_a_step_takes_the_sum_of_its_backward_passes(trial: OfLanguage) -> Remark:
+    """A step takes the sum of its backward passes, alike on all ranks and clipped as asked, at its schedule's rate.
+
+    Some micro-batches count twice or not at all, the ranks drift apart, or the rate runs out early.
+
+    Usually the gradient is cleared or clipped in the wrong place, or the schedule steps with each micro-batch.
+    """
+    return update.require_updates(trial.answer)
 
 
 @law(
     "launch.gradient",
     LAUNCHES,
-    presupposes=["launch.options", "launch.groups", "launch.on-policy", "launch.trains-once"],
+    presupposes=[
+        *("launch.options", "launch.groups", "launch.on-policy", "launch.trains-once"),
+        *("launch.same-tokens", "launch.rewards", "launch.reference", "launch.update"),
+    ],
 )
 def test_each_steps_gradient_is_the_oracles(trial: WhollyOrInPart) -> Remark:
     """Each step's gradient is the oracle's, from the rewards up, on the weights of that moment.
@@ -109,25 +194,28 @@ def test_each_steps_gradient_is_the_oracles(trial: WhollyOrInPart) -> Remark:
     """
     if isinstance(seen := trial.answer, RecipeSeen):
         return recipes.require_gradients(seen, trial.declared)
-    return diffusion.require_gradients(seen)
+    return gradient.require_gradients(seen) if isinstance(seen, JobSeen) else diffusion.require_gradients(seen)
 
 
-@law("launch.weight-sync", LAUNCHES, presupposes=["launch.options"])
+@law("launch.weight-sync", LAUNCHES, presupposes=["launch.options", "launch.prompt", "launch.update"])
 def test_the_engine_holds_the_trainers_weights(trial: Launched) -> None:
-    """Before each rollout the engine holds the trainer's weights, LoRA merged.
+    """Before each rollout the sampler holds the trainer's weights, LoRA merged.
 
     The engine goes on sampling from an old policy, and the reward stays flat with no error anywhere.
 
     Usually a name is not the engine's, the last bucket is never sent, or LoRA is merged without its scale.
     """
-    diffusion.require_synced_weights(trial.answer)
+    if isinstance(seen := trial.answer, JobSeen):
+        outputs.require_the_trainers_weights(seen)
+    else:
+        diffusion.require_synced_weights(seen)
 
 
 def _cannot_resume(declared: Declared) -> str | None:
     return None if declared.policy(Launch).resumes else "the trainer is declared not to resume"
 
 
-@law("launch.resume", LAUNCHES, unless=_cannot_resume, presupposes=["launch.runs"])
+@law("launch.resume", LAUNCHES, unless=_cannot_resume, presupposes=["launch.runs", "launch.update", "launch.reference"])
 def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> None:
     """Stopped, saved and resumed, it goes on with the same prompts, weights and gradient as if it had not stopped.
 
@@ -135,4 +223,7 @@ def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> N
 
     Usually the rollout's number, the data source's place or the optimizer's state is not saved, or not loaded.
     """
-    diffusion.require_resuming(trial.answer)
+    if isinstance(seen := trial.answer, JobSeen):
+        resume.require_resuming(seen)
+    else:
+        diffusion.require_resuming(seen)

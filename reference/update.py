@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from trainconform.contract.lazy import torch
@@ -10,6 +11,15 @@ from trainconform.contract.lazy import torch
 def clipped_by_norm(gradient: torch.Tensor, most: float, eps: float = 1e-6) -> torch.Tensor:
     """`eps` is what torch adds to the norm."""
     return gradient * min(1.0, most / (gradient.norm().item() + eps or 1.0))
+
+
+def scheduled_rate(step: int, steps: int, warmup_steps: int, schedule: str, final: float = 0.0) -> float:
+    """As a share of the full rate, for a step that counts from 0. It rises from 0, then stays or falls to `final`."""
+    if step < warmup_steps:
+        return step / warmup_steps
+    progress = min(1.0, (step - warmup_steps) / max(1, steps - warmup_steps))
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
+    return final + (1 - final) * left
 
 
 @dataclass

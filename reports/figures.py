@@ -80,4 +80,29 @@ class LaunchPath(Record):
     rows: list[PathRow]
 
 
-Figure = Annotated[Layout | Masks | Weights | Accuracy | Collectives | LaunchPath, Field(discriminator="kind")]
+class Span(Record):
+    """A sampled token, or a piece of text that was not sampled and has no `weight`."""
+
+    text: Plain
+    weight: FiniteFloat | None = None
+    expected: FiniteFloat | None = None
+    is_stray: bool = False
+    """Whether a gradient falls on it though it was not sampled."""
+
+
+class PaintedSample(Record):
+    label: Plain
+    spans: list[Span]
+
+
+class TokenWeights(Record):
+    """How strongly a step raises the log-probability of each token."""
+
+    kind: Literal["tokens"] = "tokens"
+    title: Plain
+    samples: list[PaintedSample]
+
+
+Figure = Annotated[
+    TokenWeights | Layout | Masks | Weights | Accuracy | Collectives | LaunchPath, Field(discriminator="kind")
+]

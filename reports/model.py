@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FiniteFloat
 
 from trainconform.reports.base import Plain, Record, Verbatim
-from trainconform.reports.figures import Figure, LaunchPath
+from trainconform.reports.figures import Figure, LaunchPath, TokenWeights
 from trainconform.reports.since import Since
 
 Verdict = Literal["conformant", "partial", "non-conformant", "error"]
@@ -145,6 +145,11 @@ class LaunchResult(Record):
     part: Plain | None = None
     """What ran of the job, if not all of it."""
     path: LaunchPath | None = None
+    objective: Plain | None = None
+    """A sentence on what the job was seen to train."""
+    tokens: TokenWeights | None = None
+    notes: list[Plain] = Field(default_factory=list)
+    """Each says what stood in for a data set or a checkpoint that could not be had."""
 
 
 class MovedSeam(Record):
@@ -230,3 +235,5 @@ class SavedCase(Record):
     """Policies set from outside the adapter."""
     stand_ins: list[str] = Field(default_factory=list)
     strict: bool = False
+    job: dict[str, Any] = Field(default_factory=dict)
+    """The table of that name in the settings."""

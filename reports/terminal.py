@@ -86,6 +86,9 @@ class Terminal:
         self.findings(report)
         for result in wording.selected_launches(report):
             self.say(f"Launch {wording.launch(result)}", _STYLES.get(result.outcome, ""))
+            for label, text in [("trains", result.objective), *(("stood in", note) for note in result.notes)]:
+                if text and not (result.same_as or result.part):
+                    self.say(f"  {label:<15} {text}")
         if report.since:
             self._table(wording.since(report.since), wording.since_rows(report.since))
         self._table("Not covered:", scope.gaps(report).items())

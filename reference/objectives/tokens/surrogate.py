@@ -10,6 +10,8 @@ from trainconform.reference.objectives.tokens.scored import ScoredTokens
 
 
 def _ratio(tokens: ScoredTokens, recipe: TokenRecipe, policy: policies.Objective) -> torch.Tensor:
+    if recipe.surrogate == "sequence":
+        return tokens.log_ratio.sum().exp().expand_as(tokens.log_prob)
     if recipe.surrogate != "gspo":
         return tokens.log_ratio.exp()
     of_sequence = tokens.log_ratio.mean().exp()

@@ -1,5 +1,6 @@
 """`trainconform init`"""
 
+import shlex
 from argparse import Namespace
 from pathlib import Path
 
@@ -13,6 +14,11 @@ from trainconform.runner.survey import Surveyed, survey_in_child
 from trainconform.runner.target import Target, existing_folder, recognise
 
 _ADAPTER_FILE = "conformance_adapter.py"
+_SIGNS_OF_A_JOB = (
+    (b"GRPOConfig", b".train("),
+    (b"RLOOConfig", b".train("),
+    (b"transformers", b".generate(", b".backward("),
+)
 
 
 def _scenarios(found: list[Surveyed]) -> list[dict[str, object]]:
@@ -22,6 +28,17 @@ def _scenarios(found: list[Surveyed]) -> list[dict[str, object]]:
         fields = scenario.model_dump(by_alias=True, exclude_unset=True)
         by_sizes.setdefault(scenario.model_dump_json(exclude={"name"}), fields)
     return list(by_sizes.values())
+
+
+def _language_jobs(folder: Path) -> list[str]:
+    """The scripts at the top of the folder, and one level below, that train with TRL or sample and train by hand."""
+    files = sorted(file for pattern in ("*.py", "[!.]*/*.py") for file in folder.glob(pattern) if file.is_file())
+    return [
+        str(file.relative_to(folder))
+        for file in files
+        if not file.name.startswith("test_")
+        and any(all(word in file.read_bytes() for word in words) for words in _SIGNS_OF_A_JOB)
+    ]
 
 
 def main(args: Namespace) -> int:
@@ -40,13 +57,17 @@ def _write(folder: Path, *, force: bool) -> None:
     found: list[Surveyed] = []
     if known:
         found = survey_in_child(Order(target=Target(adapter=known, source=folder, base=folder), laws=[]))
+    elif found := [Surveyed(name=shlex.quote(script)) for script in _language_jobs(folder)]:
+        known = "job"
     # A broken launch is named too, or the settings would be what hides it.
     launches = [launch.name for launch in found if launch.is_supported]
     settings = render(
         "settings", adapter=known or f"{_ADAPTER_FILE}:MyTrainer", launches=launches, scenarios=_scenarios(found)
     )
     files = {"trainconform.toml": settings}
-    if known:
+    if known == "job":
+        advice = "Next: add each launch's ARGs in trainconform.toml, `trainconform run`, and `trainconform ci github`."
+    elif known:
         advice = f"This is a fork of {known}. Next, in it: `trainconform run`, and then `trainconform ci github`."
     else:
         files[_ADAPTER_FILE] = render("adapter", name=folder.name.encode(errors="replace").decode())

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError, unknown
+from trainconform.contract.job import JobSettings
 from trainconform.fixtures.engine.shrink import codec
 from trainconform.reports.model import EXIT_STATUS, SavedCase
 from trainconform.reports.secrets import HIDDEN
@@ -47,6 +48,13 @@ def _target(args: Namespace, saved: SavedCase) -> Target:
         raise UsageError(f"{error}. If the case was saved elsewhere, give --source or --adapter") from None
 
 
+def _job(saved: SavedCase, path: Path) -> JobSettings:
+    try:
+        return JobSettings.model_validate(saved.job)
+    except ValidationError as error:
+        raise UsageError(f"{path} holds no valid settings of a job: {first_problem(error)}") from None
+
+
 def main(args: Namespace) -> int:
     saved = read_case(args.case)
     case = described(saved, args.case)
@@ -58,6 +66,7 @@ def main(args: Namespace) -> int:
         overrides=dict(checked_policy(key, value) for key, value in saved.policies.items()),
         stand_ins=saved.stand_ins,
         replay=saved,
+        job=_job(saved, args.case),
     )
     terminal = Terminal(verbose=True)
     terminal.say(f"Replaying {saved.law} on {Path(order.target.adapter).name}: {case}")

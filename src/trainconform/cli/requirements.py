@@ -18,7 +18,7 @@ def extras_for(adapter_files: Iterable[Path]) -> list[str]:
     """Those of the shipped adapters that an adapter is, or is built on."""
     shipped = Path(adapters.__file__).resolve().parent
     modules = {Path(file.relative_to(shipped).parts[0]).stem for file in adapter_files if file.is_relative_to(shipped)}
-    return [name for name, own in adapters.SHIPPED.items() if own.has_extra and own.target.partition(":")[0] in modules]
+    return [own.extra for own in adapters.SHIPPED.values() if own.extra and own.target.partition(":")[0] in modules]
 
 
 def origin() -> str | None:

@@ -90,6 +90,7 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
         torchrun=torchrun_variables(),
         surveyed=pinned_laws(settings.known()),
         notes_lines=args.since is not None,
+        job=settings.job,
     )
 
 
@@ -100,6 +101,8 @@ def _announcement(order: Order, file: SettingsFile | None) -> str:
         return f"Certifying the built-in reference trainer, not your code, on {order.device}.{hint}"
     settings = f", with the settings in {file.path}" if file else ""
     place = target.source or "the current environment"
+    if target.adapter == "job":
+        return f"Certifying the job in {place} on {order.device}{settings}"
     return f"Certifying {Path(target.adapter).name} in {place} on {order.device}{settings}"
 
 
@@ -110,7 +113,7 @@ def main(args: Namespace) -> int:
         output.set_aside(args.out)
     source = None if args.source is None else existing_folder(args.source, Path.cwd())
     settings, file = _settings(args, source)
-    target = choose_target(args.adapter, source, settings, file.path.parent if file else None)
+    target = choose_target(args.adapter, source, settings, file.path.parent if file else None, args.launch or ())
     order = _order(args, settings, target, _launches(args, settings, file))
     if variables is None:
         return _certify(args, order, settings, file)

@@ -1,6 +1,7 @@
 """The ways in which a run ends without judging the trainer."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 from trainconform.contract.raised import Raised
@@ -51,3 +52,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     if nearest:
         return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
     return f"unknown {kind} {name!r}" + (f"; choose from {', '.join(names)}" if 0 < len(names) <= 16 else "")
+
+
+def shortened(text: str, most: int) -> str:
+    """It is cut between words, since half of a secret would no longer be found and taken out of the report."""
+    return text if len(text) <= most else re.sub(r"\S*\Z", "", text[: most + 1]) + "…"

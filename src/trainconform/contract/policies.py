@@ -172,6 +172,10 @@ class Launch(Policy):
     """What a diffusion KL term divides by, where a fork differs from its launcher. See `Objective.kl_variance`."""
     unknown: Literal["may-bear", "inert", "own-objective"] = "may-bear"
     """What to make of a script or an option that the launcher names as unknown."""
+    left_out: Literal["nothing", "truncated-samples", "any-tokens"] = "nothing"
+    """Which sampled tokens a language job keeps from its loss by design, where no option says so."""
+    reference: Literal["fixed", "moving"] = "fixed"
+    """Whether a language job moves its reference model by design, where no option says so."""
 
 
 _KINDS = (Flatten, Sigmas, Split, Schedule, Conditioning, Guidance, Sde, Gradient, Packing, Prompts, Advantages, Ranks)

@@ -59,9 +59,6 @@ class RecipeLauncher(Launcher):
     uses_hydra: bool = False
     """Whether its options are KEY=VALUE words."""
 
-    config_flag: str = ""
-    """The option that names a YAML file of options. Such a file is then a launch too."""
-
     environment: Mapping[str, str] = {}
     """What its scripts would find out by starting a program."""
 

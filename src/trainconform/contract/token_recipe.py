@@ -22,7 +22,8 @@ class TokenRecipe(Recipe):
     aggregation: Literal["token-mean", "token-sum", "sequence-mean", "constant-divisor"] = "token-mean"
     divisor: int = 1
     """Under constant-divisor, what each sequence's sum is divided by before the mean over sequences."""
-    surrogate: Literal["ppo", "gspo", "cispo"] = "ppo"
+    surrogate: Literal["ppo", "gspo", "cispo", "sequence"] = "ppo"
+    """Under `gspo` a sequence's ratio is the geometric mean of its tokens', and under `sequence` their product."""
     kl_estimator: Literal["k1", "k2", "k3", "abs"] = "k3"
     kl_by_ratio: bool = False
     """Whether the KL term is multiplied by the token's ratio."""
@@ -46,7 +47,7 @@ class TokenRecipe(Recipe):
 _CAPPED = {"correction_bounds": (0.0, 1.5)}
 _ZEROED = {"correction_bounds": (0.6, 1.5), "beyond_bounds": "zero"}
 
-# For each feature, the options of which a case takes at most one. The values make each loud on the tiny model.
+# For each feature, the options of which a case takes at most one. The values make each show on the tiny model.
 FEATURES: dict[str, dict[str, dict[str, Any]]] = {
     "surrogate": {"dual-clip": {"dual_clip": 1.4}, "gspo": {"surrogate": "gspo"}, "cispo": {"surrogate": "cispo"}},
     "upper clip": {"asymmetric-clip": {"clip_range_high": 0.35}},

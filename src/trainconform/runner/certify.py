@@ -161,6 +161,7 @@ class Certification:
             policies=self.order.overrides,
             stand_ins=self.order.stand_ins,
             strict=self.strict,
+            job=self.order.job.model_dump(exclude_defaults=True),
         )
 
     def _scenarios(self, sweeps: Mapping[str, Sweep], checks: list[Check]) -> list[ScenarioResult]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
+from trainconform.contract.job import JobSettings
 from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.engine.results import Sweep
@@ -35,6 +36,7 @@ class Order(BaseModel):
     torchrun: dict[str, str] | None = None
     surveyed: list[str] = Field(default_factory=list)
     notes_lines: bool = False
+    job: JobSettings = Field(default_factory=JobSettings)
 
     def options(self) -> Options:
         return Options(
@@ -50,6 +52,7 @@ class Order(BaseModel):
             lists_other_launches=self.lists_other_launches,
             surveyed=self.surveyed,
             notes_lines=self.notes_lines,
+            job=self.job,
         )
 
 

@@ -1,5 +1,6 @@
 """A fork's settings: `trainconform.toml`, or `[tool.trainconform]` in `pyproject.toml`."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ from pydantic import Discriminator, Field, Tag, ValidationError, field_validator
 
 from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError, unknown
+from trainconform.contract.job import JobSettings
 from trainconform.contract.policies import CONTRACTS
 from trainconform.contract.scenario import Scenario, Section
 from trainconform.fixtures.engine.results import Known
@@ -60,6 +62,7 @@ class Settings(Section):
     launches: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list, max_length=256)
     scenarios: list[Scenario] = Field(default_factory=list, max_length=256)
     stages: dict[Name, StageSettings] = Field(default_factory=dict)
+    job: JobSettings = Field(default_factory=JobSettings)
 
     @field_validator("policies", "known_failures", mode="before")
     @classmethod
@@ -74,7 +77,12 @@ class Settings(Section):
         }
 
 
-_SECTIONS: dict[str, type[Section]] = {"scenarios": Scenario, "stages": StageSettings, "known-failures": Pinned}
+_SECTIONS: dict[str, type[Section]] = {
+    "scenarios": Scenario,
+    "stages": StageSettings,
+    "known-failures": Pinned,
+    "job": JobSettings,
+}
 
 
 def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -145,7 +153,18 @@ class SettingsFile:
         for position, name in enumerate(names):
             if name in names[:position]:
                 raise self.error(("scenarios", position, "name"), f"two scenarios are named {name!r}")
+        self._locate_files(settings.job)
         return settings
+
+    def _locate_files(self, job: JobSettings) -> None:
+        """Paths count from the settings file. A checkpoint that is no folder there is a name on the hub."""
+        for name, file in job.data.items():
+            if not os.path.isfile(place := self.path.parent / os.path.expanduser(file)):  # noqa: PTH111, PTH113
+                raise self.error(("job", "data"), f"there is no file {place}")
+            job.data[name] = str(place.resolve())
+        for name, other in job.checkpoint.items():
+            if os.path.isdir(place := self.path.parent / os.path.expanduser(other)):  # noqa: PTH111, PTH112
+                job.checkpoint[name] = str(place.resolve())
 
     def _explain(self, problem: Any) -> UsageError:
         place = tuple(part for part in problem["loc"] if part not in ("[key]", *_BY_SHAPE))

@@ -48,6 +48,11 @@ def _environment(journal: Journal, order: Order) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
+        # Otherwise glibc gives the memory of each large tensor back, and the next one faults it in again.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TOP_PAD_": str(16 * 2**20),
+        # Only the fetch of a checkpoint's small files may reach the hub, and only if the user allows it.
+        "TRAINCONFORM_HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", ""),
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }

@@ -4,15 +4,19 @@ import importlib
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
 
+import trainconform.reference
 from trainconform.contract.adapter import Adapter
 from trainconform.contract.errors import CannotRun, UsageError, unknown
 from trainconform.fixtures.adapters import SHIPPED
 from trainconform.fixtures.hosting.scripts import import_file
 from trainconform.runner.settings import Settings
+
+_REFERENCE_TRAINER = Path(trainconform.reference.__file__).resolve().with_name("trainer")
 
 
 class Target(BaseModel):
@@ -63,7 +67,16 @@ def _checked_adapter(name: str, base: Path) -> str:
     return f"{(base / where).resolve()}:{member}"
 
 
-def choose_target(adapter: str | None, source: Path | None, settings: Settings, folder: Path | None) -> Target:
+def _names_a_job_here(launches: Sequence[str]) -> bool:
+    """Without a source, a launch is otherwise one of the reference trainer."""
+    words = [word for launch in launches for word in launch.split()]
+    files = [Path(word).resolve() for word in words if word.endswith((".py", ".yaml", ".yml")) and os.path.isfile(word)]  # noqa: PTH113
+    return any(file.is_relative_to(Path.cwd().resolve()) and file.parent != _REFERENCE_TRAINER for file in files)
+
+
+def choose_target(
+    adapter: str | None, source: Path | None, settings: Settings, folder: Path | None, launches: Sequence[str] = ()
+) -> Target:
     """The command line comes first, then the settings kept in `folder`, then the look of the checkout."""
     base = Path.cwd() if adapter is not None or folder is None else folder
     adapter = settings.adapter if adapter is None else adapter
@@ -72,18 +85,25 @@ def choose_target(adapter: str | None, source: Path | None, settings: Settings, 
             source = existing_folder(settings.source, folder)
         elif (own := recognise(folder)) and adapter in (None, own):
             source = folder
+    if adapter in (None, "job") and source is None:
+        if folder is not None and (launches or settings.launches or adapter):
+            source = folder
+        elif folder is None and (adapter or _names_a_job_here(launches)):
+            source = Path.cwd().resolve()
+    if adapter is None and source is not None and (launches or settings.launches):
+        adapter = recognise(source) or "job"
     if adapter is None and source is None and folder is not None:
         raise UsageError(
             f"{folder} is no checkout of a known trainer, and no settings there name one. "
-            "Set `adapter` in trainconform.toml, which `trainconform init` writes, or give --adapter"
+            "Run `trainconform init`, name its job in `launches` or with --launch, or give --adapter"
         )
     if adapter is None:
         adapter = "reference" if source is None else recognise(source)
     if adapter is None:
-        shipped = ", ".join(name for name in SHIPPED if name != "reference")
+        shipped = ", ".join(name for name in SHIPPED if SHIPPED[name].landmarks)
         raise UsageError(
             f"{source} is no checkout of a known trainer ({shipped}). "
-            "Name an adapter with --adapter, or run `trainconform init` there to write one"
+            "Name its job, as in --launch 'train.py ARGS', or an adapter with --adapter; `trainconform init` writes one"
         )
     if adapter == "reference" and source is not None:
         raise UsageError("the reference adapter certifies the built-in trainer, and takes no source")

@@ -1,0 +1,274 @@
+"""Holds the weight of each token against the one that the job's options ask for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product, takewhile
+from typing import NamedTuple
+
+from trainconform.conformance.judging.tolerance import DRIFTS
+from trainconform.conformance.launch.language import update
+from trainconform.conformance.launch.language.runs import (
+    OWN_OBJECTIVE,
+    finished,
+    has_own_objective,
+    masks_truncated,
+    quoted,
+    within,
+)
+from trainconform.contract import policies
+from trainconform.contract.language_job import JobRun, JobSeen, Step
+from trainconform.contract.lazy import torch
+from trainconform.contract.trace.language import OptionRead
+from trainconform.fixtures.engine.evidence import Deviation
+from trainconform.fixtures.engine.trial import NotCovered, Remark, Violation
+from trainconform.fixtures.jobs import sentences
+from trainconform.fixtures.jobs.language.expected import RELATIVE_TOLERANCE, Expectation, ExpectedWeights, Objective
+from trainconform.fixtures.jobs.language.painting import painted
+from trainconform.reference.token_weights import Baseline
+
+# In a narrow dtype a weight can be read to a few percent, which still shows a wrong divisor.
+_NARROW_TOLERANCE = 0.25
+_PARAMETER_TOLERANCE = 2e-3
+_DECLARABLE = (
+    *(("advantages.std", "population"), ("advantages.std", "none"), ("advantages.std_scope", "batch")),
+    ("objective.denominator", "micro-batch"),
+)
+_BASELINES: Sequence[Baseline] = ("mean", "lower median", "median")
+
+
+def _objectives(seen: JobSeen, run: JobRun) -> Iterator[Objective]:
+    """The one that the options ask for, and then those that differ from it only where no option speaks."""
+    recipe, terms = run.options.objective, seen.declared.policy(policies.Objective)
+    assert recipe is not None
+    advantages = seen.declared.policy(policies.Advantages)
+    pools = [terms.denominator, *["step"] * (terms.denominator == "generation-batch")]
+    # k2 pulls towards the reference model as k3 does. k1 and the absolute value do not, and need an option.
+    is_open = recipe.kl_beta and not run.options.names_kl_estimator
+    recipes = [recipe, *[replace(recipe, kl_estimator="k2", kl_by_ratio=False)] * bool(is_open)]
+    for formula, baseline, eps, pool in product(recipes, _BASELINES, dict.fromkeys([advantages.eps, 1e-6]), pools):
+        scaling, counting = advantages.model_copy(update={"eps": eps}), terms.model_copy(update={"denominator": pool})
+        yield Objective(formula, scaling, counting, masks_truncated(seen, run), baseline)
+
+
+def _scales(run: JobRun) -> Iterator[list[float]]:
+    """For each step, what the job does to the mean of its ranks' passes, other than to clip it."""
+    gains = [update.gain(step) or 1.0 for step in run.steps]
+    if len(update.reductions(run)) > 1 and max(gains) - min(gains) < 1e-3:
+        yield gains
+        return
+    yield from ([float(reduction)] * len(gains) for reduction in sorted(update.reductions(run)))
+    if run.options.max_grad_norm is None:
+        yield gains
+
+
+class _Compared(NamedTuple):
+    step: Step
+    expected: list[ExpectedWeights]
+    scale: float
+
+    def got(self, expected: ExpectedWeights) -> torch.Tensor:
+        return self.scale * expected.trained.weights
+
+    def shares(self, expected: ExpectedWeights) -> torch.Tensor:
+        """Of its tolerance, that each token's error uses up."""
+        entropy_error = (self.scale * expected.trained.entropy_weights - expected.entropy).abs()
+        # The entropy's direction is the shorter of the two, so its multiple is read less exactly.
+        error = torch.maximum((self.got(expected) - expected.weights).abs(), entropy_error / 10)
+        return torch.where(error > 0, error / expected.tolerance, 0.0)
+
+    @property
+    def share(self) -> float:
+        return max((float(self.shares(expected).max()) for expected in self.expected), default=0.0)
+
+    def vectors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.cat(list(map(self.got, self.expected))), torch.cat([one.weights for one in self.expected])
+
+
+def _is_judged(step: Step) -> bool:
+    return bool(step.trained) and not step.ranks[0].before.skipped
+
+
+def _compared(run: JobRun, objective: Objective, scales: Sequence[float]) -> Iterator[_Compared]:
+    expectation = Expectation(run, objective)
+    steps = filter(_is_judged, run.steps)
+    return (_Compared(step, list(expectation.of_step(step)), scales[step.number]) for step in steps)
+
+
+def _common_factor(compared: _Compared) -> str:
+    got, right = compared.vectors()
+    factor = float(got @ right / right.square().sum()) if right.any() else 1.0
+    if not math.isclose(factor, 1, rel_tol=1e-3) and update.distance(got, factor * right) < 1e-3:
+        return f"every token weighs {factor:.3g} times what it should"
+    return ""
+
+
+def _worst_token(run: JobRun, compared: _Compared) -> str:
+    got, right = compared.vectors()
+    worst = max(compared.expected, key=lambda expected: float((compared.got(expected) - expected.weights).abs().max()))
+    if compared.shares(worst).max() <= 1 or update.distance(got, right) < 1e-6:
+        worst = max(compared.expected, key=lambda expected: float(compared.shares(expected).max()))
+    trained, at = worst.trained, int(compared.shares(worst).argmax())
+    sample, weight = trained.sample, float(compared.got(worst)[at])
+    if abs(weight - worst.weights[at]) <= worst.tolerance[at]:
+        entropy = float(trained.entropy_weights[at])
+        return f"the entropy of {sample} weighs {entropy:.3g}, and should weigh {worst.entropy:.3g}"
+    assert sample.old_log_probs is not None
+    ratio, token = math.exp(trained.log_probs[at] - sample.old_log_probs[at]), sample.tokens[sample.places[at]]
+    about = f"{quoted(run, [token])} in {sample} (advantage {worst.advantage:.3g}, ratio {ratio:.3g})"
+    return f"{about} weighs {weight:.4g}, and should weigh {float(worst.weights[at]):.4g}"
+
+
+def _violation(seen: JobSeen, run: JobRun, compared: _Compared, advice: str) -> Violation:
+    assert run.options.objective is not None
+    step, (got, right) = compared.step, compared.vectors()
+    asked = sentences.of_recipe(run.options.objective, seen.declared, is_on_policy=run.is_on_policy)
+    if masks_truncated(seen, run):
+        asked = sentences.joined([*sentences.clauses(asked), sentences.WITHOUT_TRUNCATED])
+    trains = seen.objective
+    news = set(sentences.clauses(trains)) - {*sentences.clauses(asked), sentences.ON_POLICY, *sentences.UNKNOWN}
+    # Off policy only the ratio's clause can be to blame, and on policy only the others.
+    is_on_policy = all(map(step.is_on_policy, step.trained))
+    causes = [
+        clause
+        for clause in sentences.clauses(trains)
+        if run is seen.exact and clause in news and ("ratio" in clause.partition("(")[0]) != is_on_policy
+    ]
+    cause = next(iter(causes), _common_factor(compared))
+    scale = max(float(right.norm()), float(got.norm()), 1e-30)
+    return Violation(
+        f"step {step.number} trains another objective than the options say{f': {cause}' * bool(cause)}",
+        kind="gradient",
+        expected=asked,
+        got=trains,
+        evidence=Deviation((got - right) / scale, RELATIVE_TOLERANCE, DRIFTS[run.precision], not run.is_exact),
+        blame=f"{_worst_token(run, compared)}. {advice}",
+        line=step.loss_line,
+        figures=[painted(run, step, {one.trained: one.weights / compared.scale for one in compared.expected})],
+    )
+
+
+def _require_no_other_terms(seen: JobSeen, step: Step) -> None:
+    """A term that does not pass through the tokens, such as a penalty on the weights, shows only at the parameters."""
+    got, right = update.vectors(update.sum_of_passes(step), step.gradient_of_weights)
+    if (error := update.distance(got, right)) > _PARAMETER_TOLERANCE:
+        _give_up_beside_unknown_options(seen)
+        raise Violation(
+            f"the gradient has a part that the tokens' weights do not explain, in step {step.number}",
+            kind="other-terms",
+            expected="the gradient of the tokens' log-probabilities, each times its weight",
+            got=f"a relative error of {error:.2g}",
+            blame=f"the loss has a further term, or a part of the model is cut off from the gradient. {OWN_OBJECTIVE}",
+            line=step.loss_line,
+        )
+
+
+def _holds(run: JobRun, compared: _Compared) -> bool:
+    if run.is_exact:
+        return compared.share <= 1
+    # Later steps depend on ratios and on a KL term, which rounding blurs. It may also clip a token by chance.
+    got, right = compared.vectors()
+    return bool(compared.step.number) or update.distance(got, right * got.ne(0)) <= _NARROW_TOLERANCE
+
+
+def _if_it_holds(run: JobRun, objective: Objective, scales: Sequence[float]) -> list[_Compared] | None:
+    held = list(takewhile(partial(_holds, run), _compared(run, objective, scales)))
+    return held if len(held) == sum(map(_is_judged, run.steps)) else None
+
+
+def _advice(run: JobRun, objective: Objective, scales: Sequence[float]) -> str:
+    """A known library's options say all of these. For another trainer they are declared."""
+    if not run.library:
+        for key, value in _DECLARABLE:
+            field, _, name = key.replace("objective.", "terms.").partition(".")
+            other = objective._replace(**{field: getattr(objective, field).model_copy(update={name: value})})
+            if _if_it_holds(run, other, scales) is not None:
+                return f"If that is meant, declare it with --set {key}={value}"
+        if len(run.samples[0].rewards) > 1 and not run.options.reward_weights:
+            return f"If its rewards are weighted, give `job.reward-weights`. {OWN_OBJECTIVE}"
+    return OWN_OBJECTIVE
+
+
+def _judge(seen: JobSeen, run: JobRun) -> tuple[Objective, list[_Compared]]:
+    """Gives the objective that holds. Else it blames the job against the one that the options ask for."""
+    choices = list(product(_objectives(seen, run), _scales(run)))
+    for objective, scales in choices:
+        if (held := _if_it_holds(run, objective, scales)) is not None:
+            return objective, held
+    broken = next(one for one in _compared(run, *choices[0]) if not _holds(run, one))
+    # An unknown option may well change the formula. A mere factor on every weight is far likelier a wrong divisor.
+    if not _common_factor(broken):
+        _give_up_beside_unknown_options(seen)
+    raise _violation(seen, run, broken, _advice(run, *choices[0]))
+
+
+def _give_up_beside_unknown_options(seen: JobSeen) -> None:
+    unknown = list(dict.fromkeys(event.option for event in seen.exact.trace.all(OptionRead)))
+    if unknown and seen.declared.policy(policies.Launch).unknown != "inert" and not _evident_fault(seen):
+        why = f"it is not the oracle's, which does not know {', '.join(unknown)}; if that has no part in it"
+        raise NotCovered({"the gradient": f"{why}, --set launch.unknown=inert shows the failure"})
+
+
+def _evident_fault(seen: JobSeen) -> Violation | None:
+    """Some objectives are wrong whatever the options are."""
+    for clause in sentences.clauses(seen.objective):
+        if any(fault in clause for fault in sentences.FAULTS):
+            expected, line = "a clip and a KL term that hold the policy back", seen.exact.steps[0].loss_line
+            return Violation(
+                clause, kind="backwards", expected=expected, got=seen.objective, blame=OWN_OBJECTIVE, line=line
+            )
+    return None
+
+
+def _unseen_terms(run: JobRun, objective: Objective, held: list[_Compared]) -> Iterator[tuple[str, str]]:
+    """The terms that are switched on, and without which the job would have passed as well."""
+    recipe, scales = objective.recipe, {compared.step.number: compared.scale for compared in held}
+    low, high = recipe.clip_bounds
+    without = {
+        "kl_beta": replace(recipe, kl_beta=0.0),
+        "clip_range": replace(recipe, clip_range=math.inf, clip_range_high=high - 1),
+        "clip_range_high": replace(recipe, clip_range_high=math.inf),
+        "dual_clip": replace(recipe, dual_clip=math.inf),
+    }
+    is_on = {"kl_beta": recipe.kl_beta, "clip_range": math.isfinite(low), "clip_range_high": math.isfinite(high)}
+    for name, other in without.items():
+        if is_on.get(name, math.isfinite(recipe.dual_clip)) and (not run.is_on_policy or name == "kl_beta"):
+            all_scales = [scales.get(step.number, 1.0) for step in run.steps]
+            if all(one.share <= 1 for one in _compared(run, objective._replace(recipe=other), all_scales)):
+                yield run.options.flag(name), "on the tiny model it does not move the gradient"
+
+
+def _reason_to_leave_it(seen: JobSeen) -> str:
+    options, policy = seen.exact.options, seen.declared.policy(policies.Launch)
+    if has_own_objective(seen):
+        return "the job is declared to have an objective of its own"
+    if policy.left_out == "any-tokens" or (policy.reference == "moving" and options.kl_beta):
+        return "the job is declared to leave tokens out or to move its reference model, in a way that no option gives"
+    return "" if options.objective else options.no_objective_because
+
+
+def require_gradients(seen: JobSeen) -> Remark:
+    if reason := _reason_to_leave_it(seen):
+        if not has_own_objective(seen) and (fault := _evident_fault(seen)):
+            with within(seen, seen.exact):
+                raise fault
+        raise NotCovered({"the gradient": reason})
+    unjudged, share = dict[str, str](), 0.0
+    for run in finished(seen):
+        with within(seen, run):
+            objective, held = _judge(seen, run)
+            for step in run.steps if run.is_exact and not run.options.further_terms else ():
+                _require_no_other_terms(seen, step)
+            if run is seen.exact:
+                share = max((compared.share for compared in held), default=0.0)
+                unjudged |= dict(_unseen_terms(run, objective, held))
+                if objective.baseline != "mean":
+                    unjudged["the baseline"] = f"it is the group's {objective.baseline}, of which no option tells"
+                if objective.recipe != run.options.objective:
+                    unjudged["the KL estimator"] = "it is k2, of which no option tells"
+    if further := seen.exact.options.further_terms:
+        unjudged[further] = "that term does not pass through the tokens' weights"
+    return Remark(share, f"the largest error of a token's weight is {share:.0%} of its tolerance", unjudged=unjudged)

@@ -1,0 +1,96 @@
+"""Whether each request is the chat template of its conversation, and each further turn extends the last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+
+from trainconform.conformance.launch.language.runs import finished, quoted, within
+from trainconform.contract.errors import shortened
+from trainconform.contract.language_job import JobRun, JobSeen, Sample
+from trainconform.contract.trace.language import DataGiven, DataRow, Template, Tokens, begins_with
+from trainconform.fixtures.engine.trial import Remark, Violation
+from trainconform.fixtures.samplers.language.completions import TOOL_CALL
+
+
+def data_rows(run: JobRun) -> Sequence[DataRow]:
+    """Those that a known trainer was given, or else all that the job has loaded."""
+    rows = [row for event in run.trace.all(DataGiven) for row in event.rows]
+    return [row for row in rows if row.is_a_prompt] or rows
+
+
+def rows_of(run: JobRun, sample: Sample, rows: Sequence[DataRow]) -> list[DataRow]:
+    """The rows of which its prompt holds the most text. Several may have one prompt."""
+    prompt = "".join(run.prompt_texts[sample.prompt.tokens].split())
+    held = [sum(len(text) for text in set(row.prompt_texts) if "".join(text.split()) in prompt) for row in rows]
+    return [row for row, length in zip(rows, held, strict=True) if length == max(held)]
+
+
+def _difference(run: JobRun, expected: Tokens, got: Tokens) -> str:
+    changes = SequenceMatcher(None, expected, got, autojunk=False).get_opcodes()
+    _, start, end, got_start, got_end = next(change for change in changes if change[0] != "equal")
+    place = "at its start" if not start else "at its end" if end == len(expected) else "in its middle"
+    lacking, added = quoted(run, expected[start:end]), quoted(run, got[got_start:got_end])
+    if start == end or got_start == got_end:
+        return f"{place} it has {added} more" if start == end else f"{place} it lacks {lacking}"
+    return f"{place} it has {added} for {lacking}"
+
+
+def _has_its_end(template: Template) -> bool:
+    """Only the last tokens count, since a prompt that is cut may be decoded and encoded again."""
+    return template.tokens_in_request[-3:] == template.tokens[-3:]
+
+
+def _fits(template: Template, longest: int | None) -> bool:
+    expected, got = template.tokens, template.tokens_in_request
+    return begins_with(got, expected) or (longest is not None and len(expected) > longest and _has_its_end(template))
+
+
+def _require_first_turn(run: JobRun, sample: Sample, rows: Sequence[DataRow]) -> None:
+    def violation(kind: str, summary: str, expected: str, got: str, blame: str = "") -> Violation:
+        return Violation(summary, kind=kind, expected=expected, got=got, blame=blame, line=sample.request.line)
+
+    prompt, longest = sample.prompt, run.options.longest_prompt
+    if prompt.template and not _fits(prompt.template, longest):
+        expected = "the template's tokens, with the generation prompt, the tools and the template's options"
+        got = _difference(run, prompt.template.tokens, prompt.template.tokens_in_request)
+        hint = f"if it is cut on purpose, add to the settings: job.options.longest-prompt = {len(prompt.tokens)}"
+        blame = hint * (got.startswith("at its start it lacks") and _has_its_end(prompt.template))
+        summary = "a request is not the chat template of its conversation"
+        raise violation("other-template", summary, expected, got, blame)
+    if not prompt.has_its_images:
+        summary, got = "a request does not have its prompt's images", f"none, or another prompt's, for {sample}"
+        raise violation("other-images", summary, "the images that the processor was given with it", got)
+    if not prompt.template and prompt.tokens[:2] == (sample.request.decoding.pad_token,) * 2:
+        summary = "a request has padding that no attention mask hides"
+        raise violation("padding", summary, "the prompt's tokens alone", quoted(run, prompt.tokens))
+    candidates, text = rows_of(run, sample, rows), "".join(run.prompt_texts[prompt.tokens].split())
+    if len(candidates) == 1 < len(rows) and candidates[0].is_a_prompt and not longest:
+        for message in candidates[0].prompt_texts:
+            if "".join(message.split()) not in text and message.isascii():
+                summary, got = "a request lacks a part of its prompt", f"one without {shortened(message, 60)!r}"
+                raise violation("lost-message", summary, "every message of its row of the data", got)
+
+
+def require_prompts(seen: JobSeen) -> Remark:
+    for run in finished(seen):
+        rows = data_rows(run)
+        with within(seen, run):
+            for sample in {(sample.prompt, sample.rollout): sample for sample in run.samples}.values():
+                _require_first_turn(run, sample, rows)
+        with within(seen, run):
+            for sample in run.samples:
+                if turn := sample.broken_turn:
+                    so_far = (*sample.prompt.tokens, *sample.tokens)
+                    summary, expected = (
+                        "a next turn does not extend the tokens of the last",
+                        "the tokens so far, and more",
+                    )
+                    got = _difference(run, so_far, turn.prompt.tokens)
+                    raise Violation(summary, kind="other-history", expected=expected, got=got, line=turn.request.line)
+    samples, unjudged = seen.exact.samples, {}
+    has_tools = any(sample.prompt.template and sample.prompt.template.has_tools for sample in samples)
+    if has_tools and not any(len(sample.turns) > 1 for sample in samples):
+        was_called = any(TOOL_CALL in sample.traits for sample in samples)
+        unjudged["tools"] = "no turn followed a call" if was_called else "no call could be written in this template"
+    return Remark(0, "every request is its prompt", unjudged=unjudged)

@@ -1,0 +1,243 @@
+"""Whether a step takes the sum of its backward passes, alike on all ranks and clipped as asked, at the right rate."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import pairwise, product
+
+from trainconform.conformance.launch.language.runs import finished, within
+from trainconform.contract.language_job import JobRun, JobSeen, Step
+from trainconform.contract.lazy import torch
+from trainconform.contract.trace.events import Piece, is_folded
+from trainconform.contract.trace.language import PolicyHeld
+from trainconform.fixtures.engine.trial import Remark, Violation
+from trainconform.fixtures.jobs.language.rounding import is_rounding
+from trainconform.reference.update import AdamW, scheduled_rate
+
+Tensors = Mapping[str, "torch.Tensor"]
+_ROUNDING = {"fp32": 1e-4, "fp16": 0.03, "bf16": 0.05}
+
+
+def values_of(pieces: Mapping[str, Piece]) -> dict[str, torch.Tensor]:
+    return {name: piece.values for name, piece in pieces.items()}
+
+
+def vectors(*sets: Tensors) -> list[torch.Tensor]:
+    """One for each set, over the names of all. A tensor that a set lacks counts as zeros."""
+    shapes = {name: tensor for tensors in sets for name, tensor in tensors.items()}
+    parts = ([tensors.get(name, 0 * like).double().flatten() for name, like in shapes.items()] for tensors in sets)
+    return [torch.cat([torch.zeros(1, dtype=torch.float64), *tensors]) for tensors in parts]
+
+
+def distance(got: torch.Tensor, right: torch.Tensor) -> float:
+    """Relative to the larger of the two."""
+    return float((got - right).norm() / max(float(got.norm()), float(right.norm()), 1e-30))
+
+
+def sum_of_passes(step: Step) -> dict[str, torch.Tensor]:
+    """The mean over the ranks."""
+    sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
+    for accumulated, _, _ in step.ranks:
+        for name, tensor in accumulated.sums.items():
+            sums[name] = sums[name] + tensor / (len(step.ranks) * accumulated.loss_scale)
+    return dict(sums)
+
+
+def gain(step: Step) -> float | None:
+    """By what the sum of the backward passes was multiplied on its way to the optimizer."""
+    got, passes = vectors(values_of(step.ranks[0].before.gradients), sum_of_passes(step))
+    return float(got @ passes / passes.square().sum()) if passes.any() else None
+
+
+def reductions(run: JobRun) -> set[int]:
+    """A trainer that the suite does not know may add the ranks' gradients up, where others average them."""
+    return {1} if run.library else {1, run.ended.ranks}
+
+
+def _violation(step: Step, kind: str, summary: str, expected: object, got: object, blame: str = "") -> Violation:
+    return Violation(
+        f"{summary}, in step {step.number}", kind=kind, expected=expected, got=str(got), blame=blame, line=step.line
+    )
+
+
+def _require_alike_ranks(run: JobRun, step: Step) -> None:
+    for what in ("weights", "gradients"):
+        first, *others = vectors(*(values_of(getattr(rank.before, what)) for rank in step.ranks))
+        if (error := max((distance(other, first) for other in others), default=0)) > _ROUNDING[run.precision] / 10:
+            blame = "the gradients are not reduced over the ranks, as when a forward goes round DDP's wrapper"
+            summary, got = f"the ranks hold different {what}", f"a relative difference of {error:.2g}"
+            raise _violation(step, f"other-{what}", summary, "the same on all", got, blame * (what == "gradients"))
+
+
+def _require_the_sum_of_passes(run: JobRun, step: Step, before: Step | None) -> None:
+    old = values_of(before.ranks[0].before.gradients) if before else {}
+    got, passes, old_gradient = vectors(values_of(step.ranks[0].before.gradients), sum_of_passes(step), old)
+    if not got.isfinite().all():
+        raise _violation(
+            step,
+            "not-finite",
+            "the gradient is not finite",
+            "finite values",
+            "NaN or infinity",
+            _why_not_finite(run, step),
+        )
+    factor = gain(step) or 0.0
+    if (error := distance(got, factor * passes)) > _ROUNDING[run.precision] or (passes.any() and factor <= 0):
+        both = torch.stack([passes, old_gradient], 1)
+        explained = both @ torch.linalg.lstsq(both, got[:, None], driver="gelsd").solution[:, 0]
+        is_stale = old_gradient.any() and distance(got, explained) < error / 10
+        blame = (
+            "the gradient of the step before was not cleared"
+            if is_stale
+            else "the gradient is cleared, clipped or changed between the passes, or is not reduced as a whole"
+        )
+        summary, expected = "the gradient is not the sum of the step's backward passes", "each pass once"
+        raise _violation(
+            step, "stale" if is_stale else "other-sum", summary, expected, f"a relative error of {error:.2g}", blame
+        )
+
+
+def _why_not_finite(run: JobRun, step: Step) -> str:
+    broken = {trained.sample for trained in step.trained if not trained.gradient.isfinite().all()}
+    groups = [group for group in run.groups() if not broken.isdisjoint(group)]
+    if any(len({sample.reward for sample in group}) == 1 for group in groups):
+        return "a group's rewards are all equal, so its standard deviation is 0"
+    return "a sample has no token left to train on" if any(sample.is_truncated for sample in broken) else ""
+
+
+def _require_the_norm_limit(run: JobRun, step: Step) -> None:
+    if run.options.max_grad_norm is None or not (factor := gain(step)):
+        return
+    norm, limit = step.ranks[0].accumulated.norm, run.options.norm_limit
+    right = [min(limit, reduction * norm / factor) for reduction in reductions(run)]
+    if not any(math.isclose(norm, value, rel_tol=10 * _ROUNDING[run.precision], abs_tol=1e-6) for value in right):
+        summary = f"the gradient is not clipped as {run.options.flag('max_grad_norm')} says"
+        expected = f"a norm of {right[0]:.3g}, since the passes add up to one of {norm / factor:.3g}"
+        raise _violation(step, "norm", summary, expected, f"{norm:.3g}")
+
+
+def _require_every_weight(step: Step) -> None:
+    before = step.ranks[0].before
+    # A forward on other inputs, such as one without its images, is another law's to name.
+    if not all(is_rounding(row.error, "fp32") for one in step.trained for row in one.rows if row.error is not None):
+        return
+    should_learn = [name for name, gradient in step.gradient_of_weights.items() if gradient.any()]
+    for name in should_learn:
+        if name not in before.held:
+            summary, expected = "a weight that should learn is not in the optimizer", "every trainable weight"
+            raise _violation(step, "not-held", summary, expected, f"an optimizer without {name}")
+        if name not in before.gradients:
+            summary, expected = "a weight that should learn gets no gradient", "one for every trainable weight"
+            raise _violation(step, "no-gradient", summary, expected, f"none for {name}")
+
+
+def _largest_change(got: Tensors, right: Tensors, names: Iterable[str]) -> tuple[float, str]:
+    changes = ((float((got[name].double() - right[name]).abs().max()), name) for name in names)
+    return max(changes, default=(0.0, ""))
+
+
+def _require_weights_at_rest(before: Step, step: Step) -> None:
+    """A frozen copy of an adapter is a reference model, which another law judges."""
+    left = values_of(before.ranks[0].before.weights) | values_of(before.ranks[0].after.weights)
+    now, trainable = values_of(step.ranks[0].before.weights), step.ranks[0].before.trainable
+    names = [name for name in now if name in left and (name in trainable or "lora_" not in name)]
+    if (change := _largest_change(now, left, names))[0] > 1e-4:
+        summary, got = "the weights change outside the optimizer's steps", "{1} is off by {0:.2g}".format(*change)
+        raise _violation(step, "weights", summary, "as the step before left them", got)
+
+
+def _adams_settings(step: Step) -> tuple[tuple[float, float], float] | None:
+    """The betas and the epsilon, if the step is one of plain AdamW."""
+    before = step.ranks[0].before
+    is_decoupled = before.optimizer == "AdamW" or not any(group.get("weight_decay") for group in before.groups)
+    if before.optimizer not in ("Adam", "AdamW") or not is_decoupled or before.skipped:
+        return None
+    settings = {(tuple(group["betas"]), group["eps"]) for group in before.groups}
+    return settings.pop() if len(settings) == 1 and not any(group.get("amsgrad") for group in before.groups) else None
+
+
+def _require_adam(run: JobRun) -> None:
+    """It does not know which group a weight is in, so the rate and the decay of any group will do."""
+    states: dict[str, AdamW] = defaultdict(AdamW)
+    whole = next(run.trace.all(PolicyHeld)).changed
+    for step in run.steps:
+        if (settings := _adams_settings(step)) is None:
+            return
+        (_, before, after), (betas, eps) = step.ranks[0], settings
+        for name in sorted(before.held & before.gradients.keys() & after.weights.keys()):
+            if name in whole and not is_folded(whole[name].shape):
+                weight, moved = before.weights[name].values.double(), after.weights[name].values.double()
+                unit = states[name].change(weight, before.gradients[name].values.double(), 1.0, betas, eps, 0.0)
+                steps = ((float(group["lr"]), group.get("weight_decay", 0)) for group in before.groups)
+                errors = [
+                    float((weight + lr * (unit - decay * weight) - moved).abs().max()) / (lr or 1)
+                    for lr, decay in steps
+                ]
+                if min(errors) > 0.02:
+                    summary, got = (
+                        "the update is not Adam's, on the gradients so far",
+                        f"{name} off by {min(errors):.2g} rates",
+                    )
+                    raise _violation(
+                        step, "optimizer", summary, "Adam's", got, "the optimizer loses its state between steps"
+                    )
+
+
+def _require_the_schedule(run: JobRun) -> None:
+    options, rates = run.options, [step.ranks[0].accumulated.rates for step in run.steps]
+    if len(rates) > 1 and not any(rate > 0 for of_groups in rates for rate in of_groups):
+        raise _violation(run.steps[-1], "no-rate", "the learning rate has been 0 throughout", "a positive one", 0)
+    if options.schedule is None or (options.schedule != "constant" and not options.steps):
+        return
+    lengths = zip((options.steps or 0, options.warmup_steps), options.real_schedule or (0, 0), strict=True)
+    choices = product(*lengths) if options.real_schedule else [(options.steps or 0, options.warmup_steps)]
+    violations = [_against_the_schedule(run, *choice) for choice in choices]
+    if violations[0] and all(violations):
+        raise violations[0]
+
+
+def _against_the_schedule(run: JobRun, steps: int, warmup_steps: int) -> Violation | None:
+    options, rates = run.options, [step.ranks[0].accumulated.rates for step in run.steps]
+    schedule = options.schedule or ""
+    shares = [
+        scheduled_rate(step.number, steps, warmup_steps, schedule, options.final_rate_share) for step in run.steps
+    ]
+    # Where no option gives the rate, the job's own highest does.
+    full = options.learning_rate or max(map(max, rates)) / (max(shares) or 1)
+    for step, of_groups, share in zip(run.steps, rates, shares, strict=True):
+        # Further groups may have rates of their own.
+        if not any(math.isclose(rate, full * share, rel_tol=1e-6) for rate in of_groups):
+            summary = f"the learning rate does not follow {options.flag('learning_rate')} and its schedule"
+            expected = f"{full * share:.4g} ({schedule} over {steps} steps, {warmup_steps} of them a warm-up)"
+            return _violation(step, "rate", summary, expected, f"{max(of_groups):.4g}")
+    return None
+
+
+def require_updates(seen: JobSeen) -> Remark:
+    for run in finished(seen):
+        for before, step in pairwise([None, *run.steps]):
+            assert step is not None
+            with within(seen, run, step.number):
+                # A loss scaler backs off until fp16 no longer overflows, which takes more steps than are run here.
+                if not (step.ranks[0].before.skipped and run.precision == "fp16"):
+                    _require_alike_ranks(run, step)
+                    _require_the_sum_of_passes(run, step, before)
+                    _require_the_norm_limit(run, step)
+                    _require_every_weight(step)
+                if before and run.is_exact:
+                    _require_weights_at_rest(before, step)
+        with within(seen, run):
+            if run.is_exact:
+                _require_the_schedule(run)
+                _require_adam(run)
+    options, unjudged = seen.exact.options, {}
+    if options.learning_rate is None or options.schedule is None:
+        lacking = "its schedule" if options.schedule is None else "its size, so only its schedule was judged"
+        unjudged["the learning rate"] = f"no option that the oracle knows gives {lacking}"
+    if not all(map(_adams_settings, seen.exact.steps)):
+        unjudged["the optimizer's update"] = "the oracle knows only plain AdamW"
+    if options.max_grad_norm is None:
+        unjudged["the norm limit"] = "no option gives it"
+    return Remark(0, "every step is the sum of its backward passes", unjudged=unjudged)

@@ -1,0 +1,88 @@
+"""The weight that each token has in one optimizer step of a language job, from the rewards up."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from trainconform.contract import policies
+from trainconform.contract.lazy import torch
+from trainconform.contract.token_recipe import TokenRecipe
+from trainconform.reference import advantages as grpo
+from trainconform.reference.objectives import POLICY, tokens
+from trainconform.reference.objectives.tokens.scored import ScoredTokens
+from trainconform.reference.tokens import divisor
+
+Baseline = Literal["mean", "median", "lower median"]
+_BASELINES: Mapping[Baseline, Callable[[Sequence[float]], float]] = {
+    "mean": statistics.fmean,
+    "median": statistics.median,
+    "lower median": statistics.median_low,
+}
+
+
+def advantages(
+    groups: Sequence[Sequence[float]], recipe: TokenRecipe, policy: policies.Advantages, baseline: Baseline = "mean"
+) -> list[list[float]]:
+    """For the groups of one rollout. Under `rloo`, a sample's baseline leaves its own score out."""
+    batch = [score for group in groups for score in group]
+
+    def of_group(group: Sequence[float]) -> list[float]:
+        if len(set(group)) == 1:
+            return [0.0] * len(group)
+        if recipe.estimator == "rloo":
+            return [score - (sum(group) - score) / (len(group) - 1) for score in group]
+        spread = grpo.divisor(group, batch, policy) if recipe.estimator == "grpo" else 1.0
+        return [(score - _BASELINES[baseline](group)) / spread for score in group]
+
+    rows = list(map(of_group, groups))
+    everything = [advantage for row in rows for advantage in row]
+    if not (recipe.whitens and any(everything)):
+        return rows
+    mean, spread = statistics.fmean(everything), statistics.stdev(everything) + policy.eps
+    return [[(advantage - mean) / spread for advantage in row] for row in rows]
+
+
+class Member(NamedTuple):
+    """A sample of a step."""
+
+    micro_batch: object
+    tokens: int
+    """How many are trained on."""
+    tokens_in_rollout: Sequence[int]
+    """The same, for each sample of its rollout."""
+
+
+def divisors(members: Sequence[Member], policy: policies.Tokens) -> list[float]:
+    """What the summed token losses of each member are divided by."""
+    if policy.aggregation == "token-mean" and policy.denominator == "generation-batch":
+        return [divisor(0, [], len(members), member.tokens_in_rollout, policy) for member in members]
+    micro_batches: dict[object, list[int]] = {}
+    for number, member in enumerate(members):
+        micro_batches.setdefault(member.micro_batch, []).append(number)
+    counts, batches = [member.tokens for member in members], list(micro_batches.values())
+    return [divisor(number, batches, len(members), counts, policy) for number in range(len(members))]
+
+
+def slopes(
+    log_probs: torch.Tensor,
+    old_log_probs: torch.Tensor,
+    reference_log_probs: torch.Tensor,
+    advantage: float,
+    recipe: TokenRecipe,
+    policy: policies.Objective,
+) -> Mapping[str, torch.Tensor]:
+    """By term: how much the summed loss of one sample falls as each token's log-probability rises.
+
+    The entropy bonus is no function of the sampled tokens' probabilities, and is left out.
+    """
+    free, ones = log_probs.detach().requires_grad_(), torch.ones_like(log_probs)
+    scored = ScoredTokens(torch.empty(0), free, old_log_probs, reference_log_probs, advantage * ones, ones)
+    terms = tokens.terms(replace(recipe, entropy_bonus=0.0))
+    with torch.enable_grad():
+        found = {
+            name: -torch.autograd.grad(term(scored, recipe, policy).sum(), free)[0] for name, term in terms.items()
+        }
+    return {POLICY: found[POLICY], tokens.KL: found.get(tokens.KL, 0 * ones)}
