@@ -13,6 +13,7 @@ from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 
+OF_LANGUAGE_JOBS = {f"launch.{law}" for law in ("prompt", "same-tokens", "rewards", "reference", "update")}
 ORIGINAL = trainconform.reference.trainer
 FILES = [file for file in Path(ORIGINAL.__file__).parent.iterdir() if file.suffix in (".py", ".sh")]
 EXAMPLES = Path(__file__).parent.parent / "examples"

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import test_own_loops
 from tests.broken import all_faults
 from tests.forks import examine
 from trainconform.conformance import all_laws
@@ -27,7 +28,8 @@ WOULD_HOLD = {
 
 
 def test_every_law_has_a_broken_trainer():
-    assert {law for fault in all_faults().values() for law in fault.laws} == set(all_laws())
+    of_loops = {law for _, _, law in test_own_loops.MISTAKES.values()}
+    assert {law for fault in all_faults().values() for law in fault.laws} | of_loops == set(all_laws())
 
 
 @pytest.mark.parametrize("fault", all_faults().values(), ids=lambda fault: fault.name)

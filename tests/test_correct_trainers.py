@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 import torch
 
-from tests.forks import examine, with_outcome
+from tests.forks import OF_LANGUAGE_JOBS, examine, with_outcome
 from tests.honest import data
 from tests.honest.adapter import Honest
 from tests.honest.model import Habits
@@ -29,10 +29,11 @@ def problems(checks):
     return {check.id: check.message for check in checks.values() if check.outcome not in ("passed", "not-applicable")}
 
 
-def test_the_reference_holds_every_law_with_none_ruled_out():
+def test_the_reference_holds_every_law_but_those_of_language_jobs():
     checks = examine(Reference())
-    assert with_outcome(checks, "passed") == set(checks)
-    assert all(check.cases for check in checks.values())
+    assert with_outcome(checks, "passed") == set(checks) - OF_LANGUAGE_JOBS
+    assert with_outcome(checks, "not-applicable") == OF_LANGUAGE_JOBS
+    assert all(check.cases for check in checks.values() if check.outcome == "passed")
 
 
 def test_a_trainer_written_another_way_and_with_other_policies_passes():

@@ -7,6 +7,7 @@ import pytest
 from tests.commands import ROOT
 from tests.generated import PAGES
 from trainconform import protocols
+from trainconform.contract.job import OF_THE_JOB, OF_THE_OBJECTIVE, JobSettings
 from trainconform.contract.policies import CONTRACTS, choices
 from trainconform.contract.scenario import Scenario
 from trainconform.runner.settings import Settings, StageSettings, settings_in
@@ -28,12 +29,15 @@ def test_every_method_policy_and_setting_is_explained():
     assert not {n for own in CONTRACTS for n in choices(own) if f"`{own}.{n}`" not in page("docs/policies.md")}
     keys = {name.replace("_", "-") for kind in (Settings, Scenario, StageSettings) for name in kind.model_fields}
     assert not {key for key in keys if f"`{key}`" not in page("docs/settings.md")}
+    of_jobs = {name.replace("_", "-") for name in (*JobSettings.model_fields, *OF_THE_JOB, *OF_THE_OBJECTIVE)}
+    assert not {key for key in of_jobs if f"`{key}`" not in page("docs/language-jobs.md")}
 
 
 def test_the_examples_in_the_docs_are_real(tmp_path):
     assert page("examples/toy_fork/toy_adapter.py").partition("\n\n")[2] in page("docs/adapters.md")
     assert page("examples/toy_launch/adapter.py").partition("\n\n")[2] in page("docs/launches.md")
     assert page("examples/toy_sampler/adapter.py").partition("\n\n")[2] in page("docs/own-sampler.md")
+    assert page("examples/grpo_loop/trainconform.toml") in page("docs/language-jobs.md")
     (tmp_path / "trainconform.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", page("docs/settings.md"))[1])
     assert settings_in(tmp_path).load().scenarios
 

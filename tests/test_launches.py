@@ -8,8 +8,9 @@ import pytest
 
 from tests.broken.launch import RAW_REWARDS
 from tests.commands import FORK, assert_usage_error, marked_processes, trainconform
-from tests.forks import Fork, edited_example, examine, with_outcome, write_fork
+from tests.forks import OF_LANGUAGE_JOBS, Fork, edited_example, examine, with_outcome, write_fork
 from trainconform.conformance import all_laws
+from trainconform.contract.trace import storage
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.hosting.scripts import import_file
@@ -45,6 +46,22 @@ def launched(folder, *named, may_fork=True):
     sweep = examination.sweep(LAUNCHES, "cpu")
     assert not sweep.error, sweep.error
     return sweep.launches, {tally.law: tally.finding.witness for tally in sweep.tallies if tally.finding}
+
+
+def test_a_trace_is_saved_and_loaded_whole(toy, tmp_path, monkeypatch):
+    from trainconform.fixtures.jobs.runner import Runner
+
+    def run(runner, setup, command, seed, boundaries, sampler, lines=None, real=Runner.run):
+        ended = real(runner, setup, command, seed, boundaries, sampler, lines)
+        storage.save(sampler.trace, tmp_path / "trace")
+        saved.append(len(sampler.trace.events))
+        sampler.trace.events[:] = storage.load(tmp_path / "trace").events
+        return ended
+
+    saved = []
+    monkeypatch.setattr(Runner, "run", run)
+    (launch,), _ = launched(toy(), "train.sh")
+    assert launch.outcome == "passed" and max(saved) > 20
 
 
 def files_in(folder):
@@ -140,7 +157,7 @@ def test_a_refactor_is_no_fault(tmp_path):
         ("loop", "for indices in step:", "for indices in step[::-1]:"),
     ]
     checks = examine(Fork(write_fork(tmp_path, *edits)), "launch")
-    assert with_outcome(checks, "passed") == set(checks)
+    assert with_outcome(checks, "passed") == set(checks) - OF_LANGUAGE_JOBS
 
 
 def test_a_survey_gives_the_real_sizes_or_the_obstacle(toy):

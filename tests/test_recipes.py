@@ -1,13 +1,22 @@
-"""Launches of verl and TRL, which are run from the rewards to the optimizer."""
-
-import pytest
+"""Launches of verl, which are run from the rewards to the optimizer."""
 
 from tests.commands import checkout, trainconform
-from tests.test_language_model_adapters import ALGORITHMS, GRPO, edited, installed
+from tests.test_language_model_adapters import ALGORITHMS, edited, installed
 from trainconform.fixtures.jobs.scripts.options import overrides_in
 
 ACTOR = "actor_rollout_ref.actor"
-NOT_RUN = ("groups", "options", "on-policy", "weight-sync", "resume")
+NOT_RUN = (
+    "groups",
+    "options",
+    "on-policy",
+    "weight-sync",
+    "resume",
+    "prompt",
+    "same-tokens",
+    "rewards",
+    "reference",
+    "update",
+)
 SCRIPT = f"""
 pkill -9 python
 DEVICE=${{DEVICE:-$(python3 -c 'import torch_npu' && echo npu || echo gpu)}}
@@ -18,24 +27,11 @@ START=(python3)
   {ACTOR}.use_dynamic_bsz=True {ACTOR}.clip_ratio_high=0.28 {ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=0.01 \\
   {ACTOR}.optim.lr=1e-6 trainer.experiment_name=mine "$@"
 """
-CONFIG = """
-output_dir: out
-loss_type: dr_grpo
-beta: 0.04
-epsilon_high: 0.28
-num_generations: 8
-per_device_train_batch_size: 4
-gradient_accumulation_steps: 2
-steps_per_generation: 8
-scale_rewards: none
-learning_rate: 1.0e-6
-"""
 
 
 def launches(adapter, folder, *named, source=None):
     installed(adapter)
     (folder / "job.sh").write_text(SCRIPT)
-    (folder / "job.yaml").write_text(CONFIG)
     options = [f"--launch={own}" for own in named] + ([f"--source={source}"] if source else [])
     done = trainconform("run", f"--adapter={adapter}", "--select=launch", "-n1", "--timeout=400", *options, cwd=folder)
     return done, done.report["launches"]
@@ -96,27 +92,6 @@ def test_a_gspo_that_ignores_its_aggregation_fails_and_is_told_what_to_declare(t
     assert done.ids("failed") == {"launch.gradient"} and "--set objective.gspo_aggregation=sequence-mean" in done.out
 
 
-def test_trl_validates_a_config_at_its_real_sizes(tmp_path):
-    sizes = "num_generations: {}\nper_device_train_batch_size: 4\ngradient_accumulation_steps: {}\n"
-    configs = {"seven": sizes.format(7, 4), "typo": "beta: 0\nepsilon_hgih: 0.28\n", "open": sizes.format(8, 1)}
-    configs["said"] = configs["open"] + "num_processes: 8\n"
-    for name, text in configs.items():
-        (tmp_path / f"{name}.yaml").write_text(text)
-    _, (seven, typo, left_open, said) = launches("trl", tmp_path, *(f"{name}.yaml" for name in configs))
-    assert seven["outcome"] == "failed" and "grpo_config.py" in seven["reason"] and "(7)" in seven["reason"]
-    assert typo["outcome"] == "failed" and "typo.yaml:2" in typo["reason"] and "'epsilon_high'" in typo["reason"]
-    assert left_open["outcome"] == "error" and "num_processes" in left_open["reason"]
-    assert said["outcome"] == "passed"
-
-
-def test_a_bad_import_in_a_function_of_the_entry_point_is_found_though_it_never_runs(tmp_path):
-    source = edited(
-        "trl", tmp_path / "fork", "scripts/grpo.py", "    from trl.rewards import", "    from trl.rewrds import"
-    )
-    done, (launch,) = launches("trl", tmp_path, "job.yaml", source=source)
-    assert done.status == 1 and "trl/scripts/grpo.py" in launch["reason"] and "rewrds" in launch["reason"]
-
-
 def test_verl_recipes_run_in_their_own_environment_and_under_their_own_names(tmp_path):
     old = (
         "def kl_penalty(logprob: torch.FloatTensor, ref_logprob: torch.FloatTensor, kl_penalty) -> torch.FloatTensor:\n"
@@ -137,33 +112,11 @@ AT_IMPORT = os.environ.get("AT_IMPORT")
     assert [launch["outcome"] for launch in found] == ["failed", "failed", "passed", "failed"]
 
 
-@pytest.mark.parametrize(
-    ("adapter", "launch", "edit"),
-    [
-        ("verl", "job.sh", (ALGORITHMS, "1 - cliprange_low, 1 + cliprange_high", "1 - cliprange_low, 1 + cliprange")),
-        ("trl", "job.yaml", (GRPO, "1 + self.epsilon_high)", "1 + self.epsilon_low)")),
-    ],
-)
-def test_an_option_that_does_not_reach_the_loss_fails_and_replays(adapter, launch, edit, tmp_path):
-    source = edited(adapter, tmp_path / "fork", *edit)
-    done, _ = launches(adapter, tmp_path, launch, source=source)
+def test_an_option_that_does_not_reach_the_loss_fails_and_replays(tmp_path):
+    edit = ALGORITHMS, "1 - cliprange_low, 1 + cliprange_high", "1 - cliprange_low, 1 + cliprange"
+    done, _ = launches("verl", tmp_path, "job.sh", source=edited("verl", tmp_path / "fork", *edit))
     assert (done.status, done.ids("failed")) == (1, {"launch.gradient"})
     assert trainconform("replay", done.folder / "cases/launch.gradient.json", cwd=tmp_path).status == 1
-
-
-def test_trl_configs_get_a_verdict(tmp_path):
-    _, (plain, other, cispo, sapo, typo) = launches(
-        "trl",
-        tmp_path,
-        "job.yaml",
-        "job.yaml --loss_type bnpo --use_vllm --delta 4 --entropy_coef 0.1 --scale_rewards batch",
-        "job.yaml --loss_type cispo --epsilon_high 1.2 --num_iterations 3 --mask_truncated_completions",
-        "job.yaml --loss_type sapo",
-        "job.yaml --beta x",
-    )
-    assert [own["outcome"] for own in (plain, other, cispo)] == ["passed"] * 3
-    assert set(plain["unjudged"]) == {"--learning_rate"}
-    assert "--loss_type=sapo" in sapo["reason"] and "invalid float value" in typo["reason"]
 
 
 def test_hydra_words_are_options_and_their_keys_stay_secret():
