@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
-from tests.commands import checkout, command
+from tests.commands import ROOT, checkout, command
 
 EIGHT_CONTRACTS = "flatten,sigmas,split,schedule,conditioning,guidance,sde,gradient"
 # Launches need libraries that would slow F, so they are timed in an environment of their own.
@@ -83,6 +83,14 @@ def test_language_model_trainers(adapter, certify):
     if find_spec(adapter) is None:
         pytest.skip(f"{adapter} is not installed")
     certify(adapter, "--adapter", adapter, seconds_in_f=15)
+
+
+@pytest.mark.parametrize(("name", "launch"), [("trl_script", ["--launch", "train.py"]), ("grpo_loop", [])])
+def test_language_model_scripts(name, launch, certify):
+    if find_spec("trl") is None:
+        pytest.skip("trl is not installed")
+    report = certify(f"examples/{name}", "--source", ROOT / "examples" / name, *launch, seconds_in_f=6)
+    assert report["verdict"] == "conformant" and not report["launches"][0]["notes"]
 
 
 RECIPES = {

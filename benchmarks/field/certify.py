@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +54,20 @@ def certify(run: Run, source: Path | None, packages: Path, out: Path) -> list[di
         base, selected = SHIPPED[adapter].target.partition(":")[2], [name.partition(".")[0] for name in run.select]
         (out / "narrowed.py").write_text(_NARROWED.format(base, run.row.modes, selected))
         adapter = "narrowed.py:Narrowed"
+    imported = []
+    if run.row.settings or adapter == "job":
+        with _INSTALLING:
+            import_module("tests.trl_jobs").lay_out(out)
+        (out / "trainconform.toml").write_text(f'adapter = "{adapter}"\n{run.row.settings}', encoding="utf-8")
+    if adapter == "job":
+        source, imported = out, [str(source)] if source else []
     options = ["--adapter", adapter, "--out", "report", "-n", "1"]
     options += ["--source", str(source)] if source else []
     options += ["--select", ",".join(run.select)] if run.select else []
     options += ["--launch", run.row.launch] if run.row.launch else []
     options += [word for setting in run.row.set for word in ("--set", setting)]
     with _INSTALLING:
-        path = [*(str(install(release, packages)) for release in run.releases), os.environ.get("PYTHONPATH")]
+        path = [*imported, *(str(install(release, packages)) for release in run.releases), os.environ.get("PYTHONPATH")]
     done = subprocess.run(
         [sys.executable, "-m", "trainconform", "run", *options],
         cwd=out,

@@ -51,6 +51,7 @@ def _bugs(bugs: list[Bug]) -> str:
 def _verdict(row: Trainer) -> list[str]:
     fails, warns = ([law for law in row.broken if all_laws()[law].level == level] for level in ("must", "should"))
     scope = " with ".join(filter(None, [_code(row.select) or "all", _code(row.set)]))
+    scope += f" on {_code([row.launch])}" * bool(row.launch)
     return [
         _code([row.version]),
         scope,

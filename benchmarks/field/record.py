@@ -26,6 +26,9 @@ class Row(BaseModel):
     """Where other modes have other faults, or only cost time. All, if none."""
     set: tuple[str, ...] = ()
     launch: str = ""
+    """With the adapter `job` it is one of the project in tests/trl_jobs, which imports the version's checkout."""
+    settings: str = ""
+    """Lines of trainconform.toml. Their paths count from that project."""
     says: str = ""
     """Words of the failure or the error, which tell this fault from another under the same law."""
     warns: tuple[str, ...] = ()
