@@ -106,11 +106,31 @@ def test_the_advised_command_never_takes_our_name_from_an_index(came_from, wante
     (info / "direct_url.json").write_text(json.dumps(came_from))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(installed, "_CLONE", tmp_path)
-    monkeypatch.setattr(installed, "find_spec", lambda name: True)
+    (tmp_path / "pip-1.dist-info").mkdir()
+    (tmp_path / "pip-1.dist-info/METADATA").write_text("Name: pip\n")
     pip = [sys.executable, "-m", "pip", "install"]
     assert shlex.split(installed.install_command(extra="slime")) == [*pip, *wanted]
     libraries = installed.install_command("megatron.core", "PIL", "wandb", "diffusers<0.39")
     assert shlex.split(libraries) == [*pip, "megatron-core<0.17", "pillow", "wandb", "diffusers<0.39"]
+
+
+def test_without_pip_the_advised_command_is_uvs(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert shlex.split(installed.install_command("wandb")) == [
+        "uv",
+        "pip",
+        "install",
+        "--python",
+        sys.executable,
+        "wandb",
+    ]
+
+
+def test_advising_a_command_leaves_setuptools_importable():
+    """Megatron imports setuptools, whose shim for distutils gives up once anything has looked for the module pip."""
+    script = f"import {installed.__name__} as installed; installed.install_command('wandb'); import setuptools"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_clone_is_advised_by_its_path():
