@@ -38,7 +38,7 @@ SLIME_WARNINGS = {"packing.actionable-refusal", "advantages.finite", "advantages
         (FastVideo, "FastVideo-9f9c8d5", set(), set()),
         *(
             (FlowGrpo, name, {"prompts.guards"}, {"prompts.prefetch", "advantages.finite"})
-            for name in ("flow_grpo-ac4c86e", "flow_grpo-188836e", "flow_grpo-c1b1b1f", "Flow_GRPO-7dd5b0c")
+            for name in ("flow_grpo-ac4c86e", "flow_grpo-188836e", "flow_grpo-c1b1b1f")
         ),
         (DanceGrpo, "DanceGRPO-15cc71d", set(), {"advantages.finite", "advantages.constant-group"}),
         pytest.param(
@@ -52,6 +52,15 @@ def test_verdicts(adapter, name, failed, warned):
         adapter(checkout(name)), *(contract for contract in CONTRACTS if contract not in ("objective", "launch"))
     )
     assert [with_outcome(checks, outcome) for outcome in ("failed", "warned", "error")] == [failed, warned, set()]
+
+
+def test_a_fork_with_a_floor_under_its_std_fails_until_that_is_declared():
+    adapter, contracts = FlowGrpo(checkout("Flow_GRPO-7dd5b0c")), ("sde", "prompts", "advantages")
+    undeclared = examine(adapter, *contracts)
+    assert with_outcome(undeclared, "failed") == {"prompts.guards", "advantages.oracle", "advantages.ragged"}
+    declared = examine(adapter, *contracts, overrides={"advantages.eps_form": "floor"})
+    outcomes = [with_outcome(declared, outcome) for outcome in ("failed", "warned", "error")]
+    assert outcomes == [{"prompts.guards"}, {"prompts.prefetch", "advantages.finite"}, set()]
 
 
 @pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core")
