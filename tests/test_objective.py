@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from itertools import combinations
+from pathlib import Path
 
 import pytest
 import torch
@@ -261,3 +262,17 @@ def test_options_that_do_not_go_together_make_no_case():
     for options in (("gspo", "cispo"), ("token-rejection", "gae"), ("gpso",)):
         with pytest.raises(ValueError, match="go together"):
             ObjectiveCase(options=options)
+
+
+class NeverReduces(Reference):
+    policies = (policies.Objective(data_parallel="its-own"),)
+
+    def train_objective(self, job, completions):
+        Path("train.log").touch()
+        super().train_objective(job, completions)
+
+
+def test_ranks_that_run_a_whole_trainer_write_only_to_scratch_while_a_failure_is_confirmed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert examine(NeverReduces(), "objective.layouts")["objective.layouts"].outcome == "failed"
+    assert list(tmp_path.iterdir()) == []
