@@ -127,7 +127,7 @@ def test_without_pip_the_advised_command_is_uvs(tmp_path, monkeypatch):
 
 
 def test_advising_a_command_leaves_setuptools_importable():
-    """Megatron imports setuptools, whose shim for distutils gives up once anything has looked for the module pip."""
+    """Megatron imports setuptools. Before Python 3.12, that fails once anything has looked for the module pip."""
     script = f"import {installed.__name__} as installed; installed.install_command('wandb'); import setuptools"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
