@@ -237,3 +237,5 @@ class SavedCase(Record):
     strict: bool = False
     job: dict[str, Any] = Field(default_factory=dict)
     """The table of that name in the settings."""
+    objective: str | None = None
+    """The file of the user's own formulas and laws."""

@@ -30,6 +30,7 @@ def _survey(file: SettingsFile, terminal: Terminal) -> Report:
         launches=[located(launch, folder) for launch in settings.launches],
         surveyed=list(all_laws()),
         job=settings.job,
+        objective=settings.objective,
     )
     with terminal.progress() as on_progress:
         certification = Certification(order, default_workers(), on_contract=terminal.contract, on_progress=on_progress)

@@ -67,6 +67,7 @@ def main(args: Namespace) -> int:
         stand_ins=saved.stand_ins,
         replay=saved,
         job=_job(saved, args.case),
+        objective=saved.objective,
     )
     terminal = Terminal(verbose=True)
     terminal.say(f"Replaying {saved.law} on {Path(order.target.adapter).name}: {case}")

@@ -91,6 +91,7 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
         surveyed=pinned_laws(settings.known()),
         notes_lines=args.since is not None,
         job=settings.job,
+        objective=settings.objective,
     )
 
 

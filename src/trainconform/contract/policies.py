@@ -176,6 +176,8 @@ class Launch(Policy):
     """Which sampled tokens a language job keeps from its loss by design, where no option says so."""
     reference: Literal["fixed", "moving"] = "fixed"
     """Whether a language job moves its reference model by design, where no option says so."""
+    layout: Literal["independent", "dependent"] = "independent"
+    """Whether the loss depends by design on how a step's samples are split into micro-batches and among ranks."""
 
 
 _KINDS = (Flatten, Sigmas, Split, Schedule, Conditioning, Guidance, Sde, Gradient, Packing, Prompts, Advantages, Ranks)
@@ -220,6 +222,7 @@ _NEVER_ADVISED = {
     ("cap", "unenforced"),
     ("denominator", "micro-batch"),
     ("entropy", "micro-batch-mean"),
+    ("layout", "dependent"),
 }
 # These choose which methods are called, and with what.
 _NOT_BEHAVIOUR = {"batching", "planner", "unit", "data_parallel", "usual_aggregation", "kl_variance", "unknown"}

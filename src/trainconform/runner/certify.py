@@ -162,6 +162,7 @@ class Certification:
             stand_ins=self.order.stand_ins,
             strict=self.strict,
             job=self.order.job.model_dump(exclude_defaults=True),
+            objective=self.order.objective,
         )
 
     def _scenarios(self, sweeps: Mapping[str, Sweep], checks: list[Check]) -> list[ScenarioResult]:

@@ -37,6 +37,7 @@ class Order(BaseModel):
     surveyed: list[str] = Field(default_factory=list)
     notes_lines: bool = False
     job: JobSettings = Field(default_factory=JobSettings)
+    objective: str | None = None
 
     def options(self) -> Options:
         return Options(
@@ -53,6 +54,7 @@ class Order(BaseModel):
             surveyed=self.surveyed,
             notes_lines=self.notes_lines,
             job=self.job,
+            objective=self.objective,
         )
 
 

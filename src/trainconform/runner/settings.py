@@ -55,6 +55,7 @@ KnownFailure = Annotated[
 class Settings(Section):
     adapter: str | None = Field(default=None, min_length=1)
     source: str | None = None
+    objective: str | None = Field(default=None, min_length=1)
     stand_ins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
     drop_warning: float = Field(default=0.1, ge=0, le=1)
     policies: dict[str, Any] = Field(default_factory=dict)
@@ -154,14 +155,17 @@ class SettingsFile:
             if name in names[:position]:
                 raise self.error(("scenarios", position, "name"), f"two scenarios are named {name!r}")
         self._locate_files(settings.job)
+        settings.objective = settings.objective and self._existing_file(settings.objective, ("objective",))
         return settings
+
+    def _existing_file(self, name: str, key: tuple[str, ...]) -> str:
+        if not os.path.isfile(place := self.path.parent / os.path.expanduser(name)):  # noqa: PTH111, PTH113
+            raise self.error(key, f"there is no file {place}")
+        return str(place.resolve())
 
     def _locate_files(self, job: JobSettings) -> None:
         """Paths count from the settings file. A checkpoint that is no folder there is a name on the hub."""
-        for name, file in job.data.items():
-            if not os.path.isfile(place := self.path.parent / os.path.expanduser(file)):  # noqa: PTH111, PTH113
-                raise self.error(("job", "data"), f"there is no file {place}")
-            job.data[name] = str(place.resolve())
+        job.data.update({name: self._existing_file(file, ("job", "data")) for name, file in job.data.items()})
         for name, other in job.checkpoint.items():
             if os.path.isdir(place := self.path.parent / os.path.expanduser(other)):  # noqa: PTH111, PTH112
                 job.checkpoint[name] = str(place.resolve())
