@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainconform.conformance.launch import recipes
+from trainconform.conformance.launch import comparisons, own_laws, recipes
 from trainconform.conformance.launch.diffusion import endings as diffusion_endings
 from trainconform.conformance.launch.diffusion import laws as diffusion
 from trainconform.conformance.launch.endings import death
@@ -23,6 +23,8 @@ from trainconform.contract.language_job import JobSeen
 from trainconform.contract.launches import LaunchSeen
 from trainconform.contract.policies import Declared, Launch
 from trainconform.contract.recipe_launcher import RecipeSeen
+from trainconform.contract.training import Training
+from trainconform.fixtures.comparisons.outcome import Compared
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Remark, Trial
 from trainconform.fixtures.probes.launch import LAUNCHES
@@ -227,3 +229,40 @@ def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> N
         resume.require_resuming(seen)
     else:
         diffusion.require_resuming(seen)
+
+
+@law(
+    "launch.layout",
+    LAUNCHES,
+    presupposes=["launch.runs", "launch.trains-once", "launch.on-policy", "launch.update", "launch.gradient"],
+)
+def test_the_step_does_not_depend_on_the_split(trial: Trial[LaunchCase, Compared]) -> Remark:
+    """The same samples give the same optimizer step under another micro-batch size and another number of ranks.
+
+    What is tuned on one machine trains otherwise on the next, and a sample weighs more or less by its neighbours.
+
+    Usually a mean is taken in each micro-batch or on each rank, where it is due over the whole step.
+    """
+    return comparisons.require_the_same_steps(trial.answer)
+
+
+@law("launch.unchanged", LAUNCHES, presupposes=["launch.runs"])
+def test_the_job_trains_as_it_did(trial: Trial[LaunchCase, Compared]) -> Remark:
+    """Under --against REF, the job has the same prompts, samples, trained rows, gradients and rates as at REF.
+
+    A change that was merged as a refactoring alters training, and runs from before and after it cannot be compared.
+
+    Usually a mask, a divisor or a default has moved along with the code.
+    """
+    return comparisons.require_the_same_training(trial.answer)
+
+
+@law("launch.own-laws", LAUNCHES, presupposes=["launch.runs"])
+def test_the_users_own_laws_hold(trial: Trial[LaunchCase, Training]) -> Remark:
+    """Each function under `@law`, in the file that the settings name as `objective`, holds on the job's run in fp32.
+
+    The job no longer does something that its authors rely on.
+
+    Usually the law's own message says what.
+    """
+    return own_laws.require_own_laws(trial.declared.own.laws, trial.answer)

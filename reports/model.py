@@ -52,6 +52,8 @@ class Witness(Record):
     would_hold: Plain = ""
     """Another declaration, under which every case that was tried again holds."""
     where: Place | None = None
+    changed: list[Plain] = Field(default_factory=list)
+    """Under --against: the changed lines that ran, by file, and the changed files whose lines cannot be followed."""
     only_warns: bool = False
     narrower: Plain = ""
     """A law about a special case, which this smallest case is one of and breaks too."""
@@ -80,6 +82,8 @@ class Check(Record):
     remark: Witness | None = None
     """The most telling case that held."""
     known_reason: Plain | None = None
+    excuse: Literal["inherited", "accepted"] | None = None
+    """Under --against, why it is a `known-failure`: the other commit has it too, or a trailer accepts it."""
     pins: dict[Verbatim, list[Verbatim]] = Field(default_factory=dict)
     """By mode, one for each way in which the law broke, where all were looked for."""
     replay: Plain | None = None
@@ -239,3 +243,5 @@ class SavedCase(Record):
     """The table of that name in the settings."""
     objective: str | None = None
     """The file of the user's own formulas and laws."""
+    against: str | None = None
+    """The commit with which the job was compared."""

@@ -54,6 +54,8 @@ class Since(Record):
     ref: Plain
     commit: Plain
     """Where the checkout's history left `ref`."""
+    is_compared: bool = False
+    """Whether `ref` was named with --against, so that its job ran too."""
     files: list[ChangedFile] = Field(default_factory=list)
     untraced: list[Plain] = Field(default_factory=list)
     """Changed files of which no line can be followed: deleted, not Python, or not the trainer's code."""

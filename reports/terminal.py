@@ -62,6 +62,7 @@ class Terminal:
             (in_full if is_asked_for or finding.root.outcome == "failed" else in_brief).append(finding)
         for check, followers in in_brief:
             also = f" (so also {', '.join(map(wording.name, followers))})" if followers else ""
+            also += f" ({check.known_reason})" * (check.excuse == "accepted")
             self.say(wording.failure_lines(check)[0] + also, _STYLES[check.outcome])
         if in_brief:
             self.say("With --verbose, and in the report, these are told in full.", "dim")

@@ -9,10 +9,12 @@ from trainconform.reports.model import Check, Displaced, LaunchResult, Outcome, 
 from trainconform.reports.since import Since, spans
 
 # In the order in which a reader needs them.
-OUTCOME_WORDS: dict[Outcome, str] = {
+OUTCOME_WORDS = {
     "failed": "failed",
     "error": "without an answer",
     "known-failure": "known to fail",
+    "inherited": "inherited",
+    "accepted": "accepted",
     "warned": "warned",
     "passed": "passed",
     "not-applicable": "not applicable",
@@ -23,8 +25,12 @@ _MOST_FILES_NAMED = 8
 FAULT_MARKS = {"repeated": "×", "split": "÷", "invalid": "?", "over-cap": "!"}
 
 
+def label(check: Check) -> str:
+    return check.excuse or check.outcome
+
+
 def counts(checks: Iterable[Check]) -> str:
-    tally = Counter(check.outcome for check in checks)
+    tally = Counter(map(label, checks))
     return ", ".join(f"{tally[outcome]} {words}" for outcome, words in OUTCOME_WORDS.items() if tally[outcome])
 
 
@@ -63,6 +69,13 @@ def since_rows(changes: Since) -> Iterator[tuple[str, str]]:
     if changes.untraced:
         more = len(changes.untraced) - _MOST_FILES_NAMED
         yield "not traced", ", ".join(changes.untraced[:_MOST_FILES_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def changes_that_may_bear(changes: Since) -> Iterator[str]:
+    """Where to look for the cause of a difference. Without a line that ran, it lies in a constant or another file."""
+    ran = list(changed_lines(changes, ran=True))
+    others = [own.file for own in changes.files if not own.numbers(ran=True)] + changes.untraced
+    yield from ran or (f"{name} (no line of it was followed)" for name in others[:_MOST_FILES_NAMED])
 
 
 def displaced(earlier: Displaced) -> str:
@@ -120,14 +133,15 @@ def details(check: Check) -> Iterator[tuple[str, str]]:
             ("got", witness.got),
             ("blame", witness.blame),
             ("where", f"{witness.where} {witness.where.function}".strip() if witness.where else ""),
+            *(("changed", place) for place in witness.changed),
             ("declared", witness.declared),
             ("would hold with", witness.would_hold),
             ("usual cause", check.cause.removeprefix("Usually ")),
         ]
     rows += [("in modes", ", ".join(check.broken_modes))] if len(check.broken_modes) > 1 else []
     rows += [("also", other) for other in check.also]
-    rows += [("known because", check.known_reason or ""), ("replay", check.replay or "")]
-    return ((label, text) for label, text in rows if text)
+    rows += [(f"{check.excuse or 'known'} because", check.known_reason or ""), ("replay", check.replay or "")]
+    return ((heading, text) for heading, text in rows if text)
 
 
 def _layout_rows(layout: Layout) -> Iterator[tuple[str, str]]:
@@ -151,9 +165,9 @@ def failure_lines(check: Check, followers: Iterable[Check] = ()) -> list[str]:
     rows = [*details(check), *(("so also", f"{name(other)}: {other.message}") for other in followers)]
     for figure in check.failure.figures if check.failure else ():
         if isinstance(figure, Layout):
-            after_got = next((at + 1 for at, (label, _) in enumerate(rows) if label == "got"), len(rows))
+            after_got = next((at + 1 for at, (heading, _) in enumerate(rows) if heading == "got"), len(rows))
             rows[after_got:after_got] = _layout_rows(figure)
-    return [f"{check.outcome.upper()} {name(check)}: {check.message}", *(f"  {k:<15} {text}" for k, text in rows)]
+    return [f"{label(check).upper()} {name(check)}: {check.message}", *(f"  {k:<15} {text}" for k, text in rows)]
 
 
 def failure_text(check: Check, followers: Iterable[Check] = ()) -> str:

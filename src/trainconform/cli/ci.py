@@ -104,13 +104,14 @@ def main(args: Namespace) -> int:
         for word in (requirement, *jobs[0].command):
             if "${{" in word or not word.isprintable():
                 raise UsageError(f"{word!r} cannot be written into a CI file as plain text")
-        # The fork's history says nothing of a trainer that is installed, or lies elsewhere.
-        since = all(root.is_relative_to(fork) and "site-packages" not in root.parts for root, _ in loaded.roots)
+        # The fork's history says nothing of a trainer that lies elsewhere. Of an installed one, it has the launches.
+        is_here = all(root.is_relative_to(fork) and "site-packages" not in root.parts for root, _ in loaded.roots)
+        against = is_here or bool(target.source is None and settings.launches)
         name, python = _file_for(args.system, fork), "{}.{}".format(*sys.version_info)
         included, versions = name == _INCLUDED, requirements.versions_here(extras)
         pins = {library: requirements.pin(library, version) for library, version in versions.items()}
         install = {"requirement": requirements.with_extras(requirement, extras), "pins": pins, "extras": extras}
-        files = {name: render(args.system, stages=jobs, since=since, python=python, included=included, **install)}
+        files = {name: render(args.system, stages=jobs, against=against, python=python, included=included, **install)}
         if included:
             advice.append(f"Add to .gitlab-ci.yml:  include: [{{local: {_INCLUDED}}}]")
         for library, version in versions.items():

@@ -1,6 +1,7 @@
 """`trainconform replay`"""
 
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,10 +13,12 @@ from trainconform.fixtures.engine.shrink import codec
 from trainconform.reports.model import EXIT_STATUS, SavedCase
 from trainconform.reports.secrets import HIDDEN
 from trainconform.reports.terminal import Terminal
+from trainconform.runner.against.commit import laid_out
 from trainconform.runner.certify import Certification
 from trainconform.runner.files import first_problem, read_case
 from trainconform.runner.journal import Order
-from trainconform.runner.settings import Settings, checked_policy
+from trainconform.runner.settings import Settings, checked_policy, settings_above
+from trainconform.runner.since.history import base_of
 from trainconform.runner.target import Target, choose_target, existing_folder
 
 
@@ -73,8 +76,11 @@ def main(args: Namespace) -> int:
     terminal.say(f"Replaying {saved.law} on {Path(order.target.adapter).name}: {case}")
     if HIDDEN in case:
         terminal.say(f"The launch's secrets were not saved, so the job is given {HIDDEN} for each.")
-    certification = Certification(order, strict=saved.strict)
-    report = certification.run()
+    folder = order.target.source or order.target.base.resolve()
+    base = None if saved.against is None else base_of(folder, saved.against, "the case")
+    with laid_out(base, settings_above(folder)) if base else nullcontext() as other:
+        certification = Certification(order, strict=saved.strict, other=other)
+        report = certification.run()
     terminal.findings(report)
     (check,) = (check for check in report.checks if check.id == saved.law)
     if check.outcome in ("passed", "not-applicable"):

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 from trainconform.conformance import all_laws
@@ -11,6 +12,7 @@ from trainconform.fixtures.ranks.placement import torchrun_variables
 from trainconform.reports.model import EXIT_STATUS
 from trainconform.reports.terminal import Terminal
 from trainconform.runner import output, torchrun
+from trainconform.runner.against.commit import UNCHANGED, laid_out
 from trainconform.runner.certify import Certification
 from trainconform.runner.journal import Order
 from trainconform.runner.known import pinned_laws
@@ -51,12 +53,16 @@ def _selection(args: Namespace) -> list[str]:
     return list(filter(None, (name.strip() for names in args.select or () for name in names.split(","))))
 
 
-def _base(ref: str | None, target: Target) -> Base | None:
-    if ref is None:
+def _base(args: Namespace, target: Target) -> Base | None:
+    if args.against is not None:
+        if target.adapter == "reference":
+            raise UsageError("--against needs a job of yours; name it with --source and --launch, or in the settings")
+        return base_of(target.source or target.base.resolve(), args.against, "--against")
+    if args.since is None:
         return None
     if target.source is None and target.adapter in SHIPPED:
         raise UsageError("--since needs the trainer's checkout; name it with --source")
-    return base_of(target.source or target.base.resolve(), ref)
+    return base_of(target.source or target.base.resolve(), args.since)
 
 
 def _order(args: Namespace, settings: Settings, target: Target, launches: list[str]) -> Order:
@@ -73,6 +79,8 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
         laws, device, effort = (tuple(law for law in laws if law in stage.laws), stage.device, effort or stage.effort)
     if not laws:
         raise UsageError("the selection is empty")
+    if UNCHANGED in _selection(args) and args.against is None:
+        raise UsageError(f"{UNCHANGED} compares the job with another commit; name that with --against REF")
     if args.launch and not any(law.contract == "launch" for law in laws):
         raise UsageError("--launch names a launch, and the selection leaves out every launch law")
     return Order(
@@ -89,7 +97,7 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
         lists_other_launches=not args.launch,
         torchrun=torchrun_variables(),
         surveyed=pinned_laws(settings.known()),
-        notes_lines=args.since is not None,
+        notes_lines=args.since is not None or args.against is not None,
         job=settings.job,
         objective=settings.objective,
     )
@@ -126,8 +134,8 @@ def main(args: Namespace) -> int:
 
 
 def _certify(args: Namespace, order: Order, settings: Settings, file: SettingsFile | None) -> int:
-    terminal, base = Terminal(verbose=args.verbose, asked=_selection(args)), _base(args.since, order.target)
-    with output.claimed(args.out):
+    terminal, base = Terminal(verbose=args.verbose, asked=_selection(args)), _base(args, order.target)
+    with output.claimed(args.out), laid_out(base, file) if base and args.against else nullcontext() as other:
         terminal.say(_announcement(order, file))
         with terminal.progress() as on_progress:
             certification = Certification(
@@ -138,6 +146,7 @@ def _certify(args: Namespace, order: Order, settings: Settings, file: SettingsFi
                 drop_warning=settings.drop_warning,
                 stage=args.stage,
                 base=base,
+                other=other,
                 on_contract=terminal.contract,
                 on_progress=on_progress,
             )

@@ -29,6 +29,9 @@ OF_THE_JOB = (
 )
 """Those that are fields of `JobOptions`."""
 
+OF_THE_LAYOUT = ("micro_batch_size", "accumulation", "batch_per_rank")
+"""Those that name a flag with which `launch.layout` splits a step otherwise."""
+
 _Text = Annotated[str, Field(min_length=1)]
 
 
@@ -62,10 +65,16 @@ class JobSettings(Section):
     @field_validator("options")
     @classmethod
     def _with_known_keys(cls, options: dict[str, Any]) -> dict[str, Any]:
-        known = [name.replace("_", "-") for name in (*OF_THE_JOB, *OF_THE_OBJECTIVE)]
+        known = [name.replace("_", "-") for name in (*OF_THE_JOB, *OF_THE_OBJECTIVE, *OF_THE_LAYOUT)]
         if strange := [key for key in options if key.replace("_", "-") not in known]:
             raise ValueError(unknown("option", strange[0], known))
-        return {key.replace("-", "_"): value for key, value in options.items()}
+        options = {key.replace("-", "_"): value for key, value in options.items()}
+        for name in options.keys() & OF_THE_LAYOUT:
+            if not str(options[name]).startswith("--"):
+                raise ValueError(f"{name.replace('_', '-')} must be a flag, such as --batch, since the suite sets it")
+        if "accumulation" in options and "micro_batch_size" not in options:
+            raise ValueError("accumulation counts micro-batches, so name the flag of micro-batch-size too")
+        return options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -85,6 +85,8 @@ class Update(NamedTuple):
     """By a loss scaler, which had found an overflow."""
     line: Line | None
     overruled: Sequence[Overruled] = ()
+    clipped_by: float = 1.0
+    """The factor that `clip_grad_norm_` has put on the gradient."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,8 @@ class RunSeen:
     reduce_precisions: frozenset[str]
     raised: Raised | None
     stuck: Stuck | None
+    draws: int | None = None
+    """A checksum of the random tensors that a trainer with its own sampler drew."""
 
 
 @dataclass(frozen=True)

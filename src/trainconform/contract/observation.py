@@ -70,6 +70,8 @@ class Forward:
     """In a launch: the places of the rows that got a gradient."""
     log_ratios: torch.Tensor | None = None
     """In a launch: what the trainer next gave to `exp`, to make the ratios of these rows."""
+    gradient: torch.Tensor | None = None
+    """In a launch: that of the loss, at `output`."""
 
     @property
     def positive_rows(self) -> list[int | None]:

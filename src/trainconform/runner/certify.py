@@ -4,6 +4,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -13,16 +14,20 @@ from trainconform.contract.errors import UsageError
 from trainconform.contract.laws import Law
 from trainconform.contract.policies import CONTRACTS
 from trainconform.fixtures.engine.examination import device_of
-from trainconform.fixtures.engine.results import ALL_MODES, Finding, Known, Sweep, blank_check, conclude
+from trainconform.fixtures.engine.results import ALL_MODES, Finding, Known, Sweep, blank_check, conclude, news
+from trainconform.reports import wording
 from trainconform.reports.base import plain
 from trainconform.reports.model import Check, LaunchResult, Report, SavedCase, ScenarioResult
 from trainconform.reports.secrets import hidden, secrets_in, secrets_in_words, without_secrets
 from trainconform.reports.since import Since
 from trainconform.runner import identity, verdict
+from trainconform.runner.against import gate
+from trainconform.runner.against.commit import TRAILER, UNCHANGED, OtherCommit
 from trainconform.runner.journal import Journal, Loaded, Order
 from trainconform.runner.known import apply_known_failures, by_mode
 from trainconform.runner.since import marking
 from trainconform.runner.since.history import Base
+from trainconform.runner.since.unseen import Seen
 from trainconform.runner.stages import home_stage
 from trainconform.runner.supervisor import Supervisor, new_journal
 
@@ -40,7 +45,9 @@ class Certification:
     drop_warning: float = 1.0
     stage: str | None = None
     base: Base | None = None
-    """What --since compares with."""
+    """What --since or --against names."""
+    other: OtherCommit | None = None
+    """Under --against."""
     on_contract: Callable[[list[Check]], None] = lambda checks: None
     """Told each contract's selected checks as soon as they have ended."""
     on_progress: Callable[[int, int], None] = lambda done, total: None
@@ -49,30 +56,53 @@ class Certification:
     cases: dict[str, SavedCase] = field(default_factory=dict, init=False)
     """The failing cases, by their file name relative to the report."""
     _told: set[str] = field(default_factory=set, init=False)
+    _held_back: set[str] = field(default_factory=set, init=False)
+    _inherited: dict[str, gate.Pins] = field(default_factory=dict, init=False)
     _has_loaded: bool = field(default=False, init=False)
 
     def run(self) -> Report:
         started = time.monotonic()
-        with new_journal(self.order) as journal:
+        if self.other:
+            self.order = self.order.model_copy(update={"against": str(self.other.exchange), "surveys_all": True})
+        with new_journal(self.order) as journal, self.other.recording(self.order) if self.other else nullcontext():
             loaded, sweeps = self._supervise(journal)
             if self._needs_a_launch(loaded, sweeps):
-                self.order = self.order.model_copy(update={"laws": [*self.order.laws, *_laws_of("launch")]})
+                added = [law for law in _laws_of("launch") if law != UNCHANGED]
+                self.order = self.order.model_copy(update={"laws": [*self.order.laws, *added]})
                 journal.write_order(self.order)
                 loaded, sweeps = self._supervise(journal)
         names_a_launch = self.order.launches and self._selected("launch")
         if not (sweeps or loaded.error or names_a_launch):
             raise UsageError(f"the selection is empty: {loaded.name} claims only {', '.join(loaded.contracts)}")
+        if self.other and not (self.interrupted or self.order.replay or self.other.other_release(self.order.target)):
+            self._inherited = self._failures_at(self.other, loaded, sweeps)
         report = self._without_secrets(self._report(loaded, sweeps), sweeps)
-        for contract in dict.fromkeys(seam.contract for seam in report.moved):
-            self.on_contract([check for check in report.checks if check.id in self._selected(contract)])
+        for contract in dict.fromkeys(name.partition("/")[0] for name in sweeps):
+            if contract not in self._told and not self.interrupted:
+                self.on_contract([check for check in report.checks if check.id in self._selected(contract)])
         report.seconds = round(time.monotonic() - started, 2)
         return report
+
+    def _failures_at(self, other: OtherCommit, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> dict[str, gate.Pins]:
+        """Only the laws that fail here are judged there, so a change that breaks nothing costs no second run."""
+        checks = [self._check(all_laws()[law], loaded, sweeps) for law in self.order.laws if law != UNCHANGED]
+        if not (failing := [check.id for check in checks if check.outcome == "failed" and check.failure]):
+            return {}
+        earlier = Certification(other.order_to_judge(self.order, failing), self.workers, on_progress=self.on_progress)
+        try:
+            report = earlier.run()
+        except UsageError:
+            # The adapter of that commit claims none of these laws.
+            return {}
+        self.interrupted = earlier.interrupted
+        return {check.id: check.pins for check in report.checks if check.pins}
 
     def _without_secrets(self, report: Report, sweeps: Mapping[str, Sweep]) -> Report:
         """Every file and message about a run is made from its report and its cases, so secrets are taken out here."""
         secrets = secrets_in(os.environ).union(
             *(sweep.secrets for sweep in sweeps.values()),
             *(secrets_in_words(shlex.split(launch)) for launch in self.order.launches),
+            self.other.secrets() if self.other else (),
         )
         for saved in self.cases.values():
             if "launch" in saved.case:
@@ -105,7 +135,9 @@ class Certification:
     def _tell(self, journal: Journal, supervisor: Supervisor) -> None:
         if (loaded := journal.loaded()) is None:
             return
-        if self.base and not self._has_loaded:
+        # Under --against, a project may only depend on its trainer.
+        is_installed = self.other and self.order.target.source is None
+        if self.base and not (self._has_loaded or is_installed):
             marking.require_the_trainer_in(self.base, loaded)
         self._has_loaded = True
         owed, sweeps = supervisor.owed(), self._finished(journal, supervisor)
@@ -113,14 +145,20 @@ class Certification:
         # What a moved seam counts as is known only at the end.
         busy = {probe.contract for probe in owed if probe.name not in sweeps or sweeps[probe.name].moved}
         for contract in dict.fromkeys(probe.contract for probe in owed):
-            if contract not in busy | self._told:
-                self._told.add(contract)
-                self.on_contract([self._check(all_laws()[law], loaded, sweeps) for law in self._selected(contract)])
+            if contract not in busy | self._told | self._held_back:
+                checks = [self._check(all_laws()[law], loaded, sweeps) for law in self._selected(contract)]
+                # Whether a failure is inherited is known only at the end too.
+                if self.other and any(check.outcome == "failed" for check in checks):
+                    self._held_back.add(contract)
+                else:
+                    self._told.add(contract)
+                    self.on_contract(checks)
 
     def _check(self, law: Law, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> Check:
         device, selected = device_of(law, self.order.device), law.id in self.order.laws
         check = blank_check(law, device)
         known, finding = by_mode(law.id, self.known_failures), None
+        inherited = self._inherited.get(law.id, {})
         if law.contract == "launch":
             # A known failure of a launch that did not run here has not been mended.
             launches = [launch for sweep in sweeps.values() for launch in sweep.launches]
@@ -131,21 +169,34 @@ class Certification:
             if law.contract == "launch" and selected and self.order.launches:
                 check.outcome = "error"
                 check.message += ", so no launch can be driven; give it a launcher() as docs/launches.md shows"
+            elif law.id == UNCHANGED and selected and self.other:
+                check.outcome = "not-covered"
         elif not selected:
             check.outcome = "not-selected"
         elif loaded.error:
             check.message = loaded.error
         else:
             probes = [self.order.replay.probe] if self.order.replay else [probe.name for probe in law.probes]
-            check, finding = conclude(law, device, [sweeps[name] for name in probes], known, strict=self.strict)
+            excused = gate.with_inherited(known, inherited)
+            check, finding = conclude(law, device, [sweeps[name] for name in probes], excused, strict=self.strict)
             if finding:
                 check.case_file = f"cases/{law.id}{'.cuda' * (device == 'cuda')}.json"
                 self.cases[check.case_file] = self._saved(check, finding)
         check.stage = home_stage(law, device)
         verdict.apply_strictness(check, self.strict)
-        if selected and known:
+        if self.base and finding and inherited and check.outcome == "failed" and news(finding, known) is not None:
+            gate.inherit(check, finding, known, inherited, self.base.ref)
+        elif selected and known:
             apply_known_failures(check, finding, known)
+        if law.id == UNCHANGED and self.other and selected and not self.order.replay:
+            self._weigh_the_comparison(check, self.other, [sweeps[p.name] for p in law.probes if p.name in sweeps])
         return check
+
+    def _weigh_the_comparison(self, check: Check, other: OtherCommit, sweeps: list[Sweep]) -> None:
+        if check.outcome == "passed" and (why := other.other_release(self.order.target)):
+            check.outcome, check.message = "not-covered", why
+        elif sweeps:
+            gate.accept(check, sweeps, other.base.trailers(TRAILER))
 
     def _saved(self, check: Check, finding: Finding) -> SavedCase:
         target = self.order.target
@@ -163,6 +214,7 @@ class Certification:
             strict=self.strict,
             job=self.order.job.model_dump(exclude_defaults=True),
             objective=self.order.objective,
+            against=self.other.base.commit if self.other and check.id == UNCHANGED else None,
         )
 
     def _scenarios(self, sweeps: Mapping[str, Sweep], checks: list[Check]) -> list[ScenarioResult]:
@@ -210,7 +262,7 @@ class Certification:
             scenarios=scenarios,
             moved=list({(s.moved.contract, s.error): s.moved for s in sweeps.values() if s.moved}.values()),
             forced_off=loaded.forced_off,
-            since=self._since(loaded, sweeps),
+            since=self._since(loaded, list(sweeps.values())),
             policies={name: sweep.policies for name, own in of.items() for sweep in own if sweep.policies},
             coverage=[coverage for sweep in sweeps.values() for coverage in sweep.coverage],
             libraries=identity.libraries(),
@@ -218,16 +270,24 @@ class Certification:
             shims=sorted({shim for sweep in sweeps.values() for shim in sweep.shims}),
             functions={name: [own[key] for key in sorted(own)] for name, own in functions.items() if own},
         )
+        for check in report.checks:
+            if check.id == UNCHANGED and check.failure:
+                of_launches = self._since(loaded, [sweeps[probe.name] for probe in all_laws()[UNCHANGED].probes])
+                check.failure.changed = list(wording.changes_that_may_bear(of_launches)) if of_launches else []
         verdict.settle(report)
         return report
 
-    def _since(self, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> Since | None:
+    def _since(self, loaded: Loaded, sweeps: list[Sweep]) -> Since | None:
         if self.base is None or loaded.error:
             return None
         ran: dict[Path, set[int]] = {}
-        for sweep in sweeps.values():
+        for sweep in sweeps:
             for file, lines in sweep.lines.items():
                 ran.setdefault(Path(file), set()).update(lines)
-        whole_launches = (launch for sweep in sweeps.values() for launch in sweep.launches if launch.part is None)
-        judges_the_update = any("launch.gradient" in launch.held for launch in whole_launches)
-        return marking.since(self.base, loaded, ran, judges_the_update=judges_the_update)
+        whole_launches = (launch for sweep in sweeps for launch in sweep.launches if launch.part is None)
+        seen = Seen.UPDATE if any("launch.gradient" in launch.held for launch in whole_launches) else Seen.GRADIENT
+        if any(tally.law == UNCHANGED and tally.cases for sweep in sweeps for tally in sweep.tallies):
+            seen = Seen.RATE
+        since = marking.since(self.base, loaded, ran, seen)
+        since.is_compared = self.other is not None
+        return since

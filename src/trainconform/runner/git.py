@@ -12,12 +12,14 @@ class GitError(Exception):
     pass
 
 
-def git(folder: Path, *arguments: str) -> bytes:
+def git(folder: Path, *arguments: str, index: Path | None = None, given: bytes = b"") -> bytes:
+    """`index` takes the place of the checkout's own, for a command that may write to it. `given` is its input."""
     # Without optional locks, `git status` does not rewrite the index.
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
     environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    environment |= {"GIT_LFS_SKIP_SMUDGE": "1"} | ({"GIT_INDEX_FILE": str(index)} if index else {})
     try:
-        done = subprocess.run(command, capture_output=True, timeout=_LONGEST_WAIT, env=environment)
+        done = subprocess.run(command, input=given, capture_output=True, timeout=_LONGEST_WAIT, env=environment)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise GitError(f"git cannot be run: {error}") from None
     if done.returncode:

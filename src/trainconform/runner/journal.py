@@ -35,9 +35,11 @@ class Order(BaseModel):
     replay: SavedCase | None = None
     torchrun: dict[str, str] | None = None
     surveyed: list[str] = Field(default_factory=list)
+    surveys_all: bool = False
     notes_lines: bool = False
     job: JobSettings = Field(default_factory=JobSettings)
     objective: str | None = None
+    against: str | None = None
 
     def options(self) -> Options:
         return Options(
@@ -52,9 +54,11 @@ class Order(BaseModel):
             launches=self.launches,
             lists_other_launches=self.lists_other_launches,
             surveyed=self.surveyed,
+            surveys_all=self.surveys_all,
             notes_lines=self.notes_lines,
             job=self.job,
             objective=self.objective,
+            against=self.against,
         )
 
 

@@ -14,6 +14,7 @@ from trainconform.contract.adapter import Adapter
 from trainconform.contract.errors import CannotRun, UsageError, unknown
 from trainconform.fixtures.adapters import SHIPPED
 from trainconform.fixtures.hosting.scripts import import_file
+from trainconform.runner.moved import Moved
 from trainconform.runner.settings import Settings
 
 _REFERENCE_TRAINER = Path(trainconform.reference.__file__).resolve().with_name("trainer")
@@ -25,6 +26,8 @@ class Target(BaseModel):
     source: Path | None
     base: Path
     """The folder in which a MODULE is looked for first."""
+    moved: Moved | None = None
+    """Where it is the trainer as it was at another commit."""
 
 
 def recognise(source: Path) -> str | None:
@@ -112,6 +115,8 @@ def choose_target(
 
 def load_adapter(target: Target) -> Adapter:
     """Runs the adapter's code, so only a supervised process calls this."""
+    if target.moved:
+        target.moved.redirect_imports()
     shipped = SHIPPED.get(target.adapter)
     spec = f"trainconform.fixtures.adapters.{shipped.target}" if shipped else target.adapter
     where, _, member = spec.rpartition(":")
@@ -134,4 +139,6 @@ def load_adapter(target: Target) -> Adapter:
     if not isinstance(adapter, Adapter):
         raise CannotRun(f"{target.adapter} is no trainconform.Adapter, but {type(adapter).__name__}")
     adapter.source = target.source or adapter.source
+    if target.moved and adapter.source:
+        adapter.source = target.moved.path(Path(adapter.source).resolve())
     return adapter

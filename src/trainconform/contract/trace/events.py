@@ -73,6 +73,8 @@ class Stepping(NamedTuple):
     skipped: bool
     """By a loss scaler, which had found an overflow."""
     line: Line | None
+    clipped_by: float = 1.0
+    """The factor that `clip_grad_norm_` has put on the gradient since the step before."""
 
 
 class Stepped(NamedTuple):
@@ -97,6 +99,12 @@ class CheckpointKept(NamedTuple):
 
     rollout: int
     steps: int
+
+
+class Drew(NamedTuple):
+    """A checksum of the random tensors that a rank has drawn since its last step."""
+
+    checksum: int
 
 
 class Warned(NamedTuple):

@@ -22,6 +22,7 @@ class Overridden(NamedTuple):
     option: str
     real: str
     used: str
+    bears_on_training: bool = True
 
 
 class Unjudged(NamedTuple):
@@ -157,6 +158,8 @@ class Rewarded(NamedTuple):
     strays: Sequence[str]
     """The arguments that hold completions, and not this sample's."""
     line: Line | None
+    own_value: float | None = None
+    """What the function gave, before `value` took its place."""
 
 
 class Computed(NamedTuple):

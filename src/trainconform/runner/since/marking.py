@@ -13,6 +13,7 @@ from trainconform.reports.since import ChangedFile, Line, Since
 from trainconform.runner.journal import Loaded
 from trainconform.runner.since.history import Base
 from trainconform.runner.since.source import Source, Status
+from trainconform.runner.since.unseen import Seen
 
 _TESTS = re.compile(r"(^|/)(tests?/|test_[^/]*$|conftest\.py$)")
 _NO_PYTHON = (SyntaxError, ValueError, OSError)
@@ -25,7 +26,9 @@ def _homes(loaded: Loaded) -> list[Path]:
 def require_the_trainer_in(base: Base, loaded: Loaded) -> None:
     """Else no line of it would seem to have changed."""
     if not loaded.error and not any(file.is_relative_to(home) for file in base.files() for home in _homes(loaded)):
-        raise UsageError(f"--since: git knows no file of the trainer in {base.folder}; name its checkout with --source")
+        raise UsageError(
+            f"{base.option}: git knows no file of the trainer in {base.folder}; name its checkout with --source"
+        )
 
 
 def _indent(text: str) -> int:
@@ -66,17 +69,16 @@ def _hunks(old: Source, new: Source, in_use: Collection[str]) -> Iterator[list[L
         yield hunk
 
 
-def _readable(data: bytes, *, judges_the_update: bool) -> Source:
+def _readable(data: bytes, seen: Seen) -> Source:
     """What a file was before it was Python is as good as nothing."""
     try:
-        return Source(data, judges_the_update=judges_the_update)
+        return Source(data, seen=seen)
     except _NO_PYTHON:
         return Source(b"")
 
 
-def since(base: Base, loaded: Loaded, ran: Mapping[Path, set[int]], *, judges_the_update: bool = False) -> Since:
-    """`judges_the_update` says that a whole launch was judged, with its own optimizer and its own clip."""
-    source = partial(Source, judges_the_update=judges_the_update)
+def since(base: Base, loaded: Loaded, ran: Mapping[Path, set[int]], seen: Seen = Seen.GRADIENT) -> Since:
+    source = partial(Source, seen=seen)
     in_use: set[str] = set()
     for file, lines in ran.items():
         with suppress(*_NO_PYTHON):
@@ -89,7 +91,7 @@ def since(base: Base, loaded: Loaded, ran: Mapping[Path, set[int]], *, judges_th
         if not (is_the_trainers and file.suffix == ".py" and file.is_file()) or file in loaded.adapter_files:
             result.untraced.append(name)
             continue
-        old = _readable(base.contents(before) if before else b"", judges_the_update=judges_the_update)
+        old = _readable(base.contents(before) if before else b"", seen)
         try:
             hunks = list(_hunks(old, source(file.read_bytes(), ran.get(file, ())), in_use))
         except _NO_PYTHON as error:

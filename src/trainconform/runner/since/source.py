@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib.util import decode_source
 from types import CodeType
 
-from trainconform.runner.since.unseen import unseen_lines
+from trainconform.runner.since.unseen import Seen, unseen_lines
 
 Status = bool | None
 """Whether it ran. None for comments, imports, and definitions that are in use."""
@@ -55,12 +55,12 @@ def _lines_with_instructions(code: CodeType) -> set[int]:
 
 
 class Source:
-    def __init__(self, data: bytes, ran: Collection[int] = (), *, judges_the_update: bool = False) -> None:
+    def __init__(self, data: bytes, ran: Collection[int] = (), *, seen: Seen = Seen.GRADIENT) -> None:
         """Raises SyntaxError or ValueError if this is no Python."""
         self._text = decode_source(data)
         self.lines = self._text.removesuffix("\n").split("\n") if self._text else []
         self.tree = ast.parse(self._text)
-        self.unseen = unseen_lines(self.tree, judges_the_update=judges_the_update)
+        self.unseen = unseen_lines(self.tree, seen)
         """The lines whose effect no law sees. That one of them ran counts for nothing."""
         self._ran = set(ran) - self.unseen
 

@@ -3,12 +3,22 @@
 import ast
 import re
 from collections.abc import Iterator
+from enum import Enum
 
-# No law follows the learning rate from step to step.
 _SCHEDULE = r"lr_sched|param_sched|warmup"
-# Outside a whole launch the optimizer is the suite's, and the gradient's norm is not clipped.
 _UPDATE = r"clip_?grad|grad_?clip|grad_?norm|optimizer_step"
 _REPORTING = re.compile(r"(\w+_)?metrics?(_\w+)?|logger|logging|print|wandb")
+
+
+class Seen(Enum):
+    """How far the laws have followed a step. Each value matches the names of what they have not seen."""
+
+    GRADIENT = f"{_SCHEDULE}|{_UPDATE}"
+    """Outside a whole launch the optimizer is the suite's, and the gradient's norm is not clipped."""
+    UPDATE = _SCHEDULE
+    """A whole launch was judged, with its own optimizer and its own clip."""
+    RATE = "(?!)"
+    """A whole launch was compared with another commit's, in the rate of every step too."""
 
 
 def _lines(node: ast.stmt | ast.expr) -> range:
@@ -45,9 +55,8 @@ def _feeding(tree: ast.Module, unseen: set[int]) -> set[int]:
     return feeding
 
 
-def unseen_lines(tree: ast.Module, *, judges_the_update: bool) -> set[int]:
-    """`judges_the_update` says that a whole launch was judged, with its own optimizer and its own clip."""
-    unseen = re.compile(_SCHEDULE if judges_the_update else f"{_SCHEDULE}|{_UPDATE}", re.IGNORECASE)
+def unseen_lines(tree: ast.Module, seen: Seen) -> set[int]:
+    unseen = re.compile(seen.value, re.IGNORECASE)
     found: set[int] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):

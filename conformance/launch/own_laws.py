@@ -1,0 +1,52 @@
+"""Puts a run to the laws that the user has written."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trainconform.contract.errors import CannotRun
+from trainconform.contract.training import Training
+from trainconform.fixtures.engine.trial import NotReached, Remark, Violation, flag
+
+OwnLaw = Callable[[Training], object]
+
+
+def _place(law: OwnLaw, error: BaseException) -> tuple[str, int]:
+    """The innermost line of the law's own file."""
+    file = inspect.unwrap(law).__code__.co_filename
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
+    return file, lines[-1] if lines else inspect.unwrap(law).__code__.co_firstlineno
+
+
+def _violation_of(law: OwnLaw, training: Training) -> Violation | None:
+    try:
+        answer = law(training)
+    except AssertionError as error:
+        file, line = _place(law, error)
+        got = str(error) or f"`{linecache.getline(file, line).strip()}` fails"
+        expected = " ".join((inspect.getdoc(law) or "that each of its assertions holds").split())
+        where = Path(file).name, line
+        summary = f"{law.__name__} is broken"
+        return Violation(summary, kind=law.__name__, expected=expected, got=got, evidence=got, line=where)
+    except (Exception, SystemExit) as error:
+        file, line = _place(law, error)
+        raise CannotRun(f"the law {law.__name__} raises at {Path(file).name}:{line}: {error!r}") from None
+    if answer is not None:
+        # Such as False, or a generator that has not run. Neither may pass.
+        raise CannotRun(f"the law {law.__name__} returns a {type(answer).__name__}; let it `assert` what must hold")
+    return None
+
+
+def require_own_laws(laws: Sequence[OwnLaw], training: Training) -> Remark:
+    if training.trouble or not training.steps:
+        raise NotReached
+    violations = list(filter(None, (_violation_of(law, training) for law in laws)))
+    for violation in violations:
+        others = [other.kind for other in violations if other is not violation]
+        violation.blame = f"also broken: {', '.join(others)}" * bool(others)
+        flag(violation)
+    return Remark(0, f"these hold: {', '.join(law.__name__ for law in laws)}")
