@@ -147,7 +147,7 @@ def language_models(session: nox.Session) -> None:
     set_up_language_models(session)
     files = "tests/test_language_model_adapters.py", "tests/test_recipes.py", "tests/test_megatron.py"
     files += "tests/test_own_sampler.py", "tests/test_accelerate.py", "tests/test_guard.py"
-    files += "tests/test_trl_jobs.py", "tests/test_own_loops.py", "tests/checkpoints"
+    files += "tests/test_trl_jobs.py", "tests/test_own_loops.py", "tests/test_comparisons.py", "tests/checkpoints"
     files += ("tests/test_gpu_machines.py::test_verl_beside_flash_attn_is_judged_on_the_cpu",)
     if os.environ.get("TRAINCONFORM_CHECKOUTS"):
         # What these launch is a real trainer. Their other tests run in `tests`.
@@ -175,9 +175,10 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def audit(session: nox.Session) -> None:
-    """Mutants of the reference trainer. After --: `misses TRAINER…`, `false_alarms KIND` or `architectures`."""
+    """Mutants of the reference. After --: `misses TRAINER…`, `false_alarms KIND`, `against KIND`, `architectures`."""
     module, *arguments = session.posargs or ["misses"]
     extras = DIFFUSION_EXTRAS if any(name.endswith("-loop") for name in arguments) else ()
+    extras = ("trl", *DIFFUSION_EXTRAS) if module == "against" else extras
     set_up(session, *libraries_of(*(["trl"] if module == "architectures" else extras)))
     session.run("python", "-m", f"benchmarks.audit.{module}", *arguments, env={"OMP_NUM_THREADS": "1"})
 

@@ -10,7 +10,9 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
+from benchmarks.audit.against import JOBS, clone_of
 from tests.commands import ROOT, checkout, command
+from trainconform.conformance import all_laws
 
 EIGHT_CONTRACTS = "flatten,sigmas,split,schedule,conditioning,guidance,sde,gradient"
 # Launches need libraries that would slow F, so they are timed in an environment of their own.
@@ -146,3 +148,22 @@ def test_noting_changed_lines(name, contracts, figure, tmp_path):
         return time.perf_counter() - started
 
     figure(f"{name}: --since, against a run without", seconds("--since=HEAD~1") / seconds(), "×", at_most=1.33)
+
+
+@pytest.mark.parametrize("name", ["trl", "flow-grpo", "grpo", "miles"])
+def test_the_comparisons(name, figure, tmp_path):
+    checkout((job := JOBS[name]).checkout)
+    others = [
+        law for law in all_laws() if law.startswith("launch.") and law not in ("launch.layout", "launch.unchanged")
+    ]
+    kinds = [["--select", ",".join(others)], ["--select=launch"], ["--select=launch", "--against=HEAD"]]
+
+    def seconds(clone, options):
+        started, launch = time.perf_counter(), ("--source", clone, "--launch", job.launch)
+        assert subprocess.run(command("run", *launch, *options), cwd=tmp_path, capture_output=True).returncode in (0, 1)
+        return time.perf_counter() - started
+
+    with clone_of(job) as clone:
+        plain, with_layout, against = (seconds(clone, options) for options in kinds)
+    figure(f"{job.checkout}: launch.layout, against a launch without", with_layout / plain, "×", at_most=1.3)
+    figure(f"{job.checkout}: --against, against a launch without", against / with_layout, "×", at_most=1.6)

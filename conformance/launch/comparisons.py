@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from trainconform.contract.cases.fields import plural
+from trainconform.fixtures.comparisons import closeness
 from trainconform.fixtures.comparisons.outcome import Compared
+from trainconform.fixtures.engine.evidence import Deviation
 from trainconform.fixtures.engine.trial import NotReached, Remark, Violation
 
 
 def require_the_same_steps(compared: Compared) -> Remark:
     (first, other), parting = compared.between, compared.parting
     if parting:
+        assert compared.difference is not None
         details = f" ({' against '.join(filter(None, (parting.now, parting.was)))})" if parting.now else ""
         raise Violation(
             f"step {parting.step} depends on how its samples are split",
             kind=parting.kind,
             expected=f"the step that the job takes {first}",
             got=f"{other}, {parting.summary}{details}",
-            evidence=parting.step,
+            evidence=Deviation(compared.difference, closeness.GRADIENT),
             blame="If the loss depends on the split by design, declare that with --set launch.layout=dependent",
             line=parting.line,
         )

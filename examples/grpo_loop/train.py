@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--rollouts", type=int, default=500)
+parser.add_argument("--prompts", type=int, default=2, help="on each rank")
 parser.add_argument("--group-size", type=int, default=4)
 parser.add_argument("--max-new-tokens", type=int, default=256)
 parser.add_argument("--temperature", type=float, default=0.8)
@@ -21,7 +22,7 @@ parser.add_argument("--beta", type=float, default=0.04)
 parser.add_argument("--max-norm", type=float, default=1.0)
 parser.add_argument("--checkpoints", type=Path)
 args = parser.parse_args()
-PROMPTS, PASSES = 2, 2
+PROMPTS, PASSES = args.prompts, 2
 
 distributed.init_process_group()
 rank, ranks = distributed.get_rank(), distributed.get_world_size()

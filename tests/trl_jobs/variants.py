@@ -44,6 +44,14 @@ class MeanByMicroBatch(GRPOTrainer):
         return super()._compute_loss(model, inputs | {"num_items_in_batch": tokens})
 
 
+class SoftByMicroBatch(GRPOTrainer):
+    """TRL's soft clip, with a mean over the tokens of each micro-batch in place of one over each sample's."""
+
+    def _compute_loss(self, model, inputs):
+        lengths = inputs["completion_mask"].sum(1).float()
+        return super()._compute_loss(model, inputs | {"advantages": inputs["advantages"] * lengths / lengths.mean()})
+
+
 class MedianBaseline(_Changing):
     def _calculate_rewards(self, *args, **kwargs):
         self.rewards = super()._calculate_rewards(*args, **kwargs)

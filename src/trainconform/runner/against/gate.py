@@ -35,7 +35,7 @@ def accept(check: Check, sweeps: Sequence[Sweep], trailers: Sequence[str]) -> No
     errors = [sweep.error for sweep in sweeps if sweep.error]
     errors += [tally.error for sweep in sweeps for tally in sweep.tallies if tally.law == UNCHANGED and tally.error]
     others = [error for error in errors if not error.startswith(NOTHING_TO_COMPARE_WITH)]
-    if check.outcome == "error" and not others and not trailers:
+    if check.outcome == "error" and errors and not others and not trailers:
         check.message += f". If the change adds or mends it, end a commit's message with the line `{TRAILER}: WHY`"
     if not trailers or check.outcome not in ("failed", "error"):
         return

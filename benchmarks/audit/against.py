@@ -1,0 +1,98 @@
+"""`python -m benchmarks.audit.against refactorings|changes|seeds|trl|flow-factory [FIRST END]`.
+
+Each runs `--against` on real trainers, as a user would. The last two replay their histories, a commit at a time.
+"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from itertools import cycle, islice
+from pathlib import Path
+from types import SimpleNamespace
+
+import tomlkit
+
+from tests.commands import ROOT, trainconform
+
+EDITS = tomlkit.parse(Path(__file__).with_name("edits.toml").read_text(encoding="utf-8")).unwrap()
+JOBS = {name: SimpleNamespace(**job) for name, job in EDITS["job"].items()}
+SEEDS, COMMITS = 20, 30
+TRAINING_CODE = {
+    "trl": ["trl/trainer/grpo_trainer.py", "trl/trainer/grpo_config.py"],
+    "flow-factory": [f"src/flow_factory/{part}" for part in ("trainers", "advantage", "scheduler", "models/abc.py")],
+}
+
+
+def _git(folder, *arguments):
+    return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, encoding="utf-8").stdout.strip()
+
+
+def _original(job):
+    return Path(os.environ["TRAINCONFORM_CHECKOUTS"], job.checkout)
+
+
+@contextlib.contextmanager
+def clone_of(job, commit="HEAD"):
+    """TRL gets the example script, where git does not see it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        clone, commit = Path(scratch, "clone"), _git(_original(job), "rev-parse", commit)
+        _git(scratch, "clone", "--shared", "--no-checkout", _original(job), clone)
+        for step in (["update-ref", "--no-deref", "HEAD", commit], ["read-tree", commit], ["checkout-index", "-a"]):
+            _git(clone, *step)
+        if job is JOBS["trl"]:
+            shutil.copytree(ROOT / "examples/trl_script", clone, dirs_exist_ok=True)
+            (clone / ".git/info").mkdir(exist_ok=True)
+            (clone / ".git/info/exclude").write_text("/train.py\n/sums.jsonl\n")
+        yield clone
+
+
+def _compare(name, clone, launch, ref, *more):
+    options = "--source", clone, "--launch", launch, "--against", ref, "--select", "launch.unchanged", "--timeout=400"
+    check = trainconform("run", *options, *more, cwd=clone.parent).checks["launch.unchanged"]
+    values = [check["failure"][key] for key in ("expected", "got")] if check["failure"] else []
+    print(name, check["outcome"], check["message"], *values, sep=" | ", flush=True)
+    return check["outcome"]
+
+
+def _edited(edit):
+    with clone_of(job := JOBS[edit["job"]]) as clone:
+        text = (clone / job.file).read_text(encoding="utf-8")
+        assert edit["old"] in text, edit
+        (clone / job.file).write_text(text.replace(edit["old"], edit["new"], 1), encoding="utf-8")
+        return _compare(f"{edit['job']}: {edit['name']}", clone, f"{job.launch} {edit.get('args', '')}", "HEAD")
+
+
+def _with_itself(seed, job):
+    with clone_of(job) as clone:
+        return _compare(f"{job.checkout}: seed {seed}", clone, job.launch, "HEAD", "--seed", seed)
+
+
+def _with_its_parent(job, commit):
+    with clone_of(job, commit) as clone:
+        # Flow-Factory's example was `flux1.yaml` before it got a folder of its own.
+        launch = job.launch if (clone / job.launch).exists() else job.launch.replace("/default", "")
+        return _compare(_git(clone, "log", "-1", "--format=%h %s"), clone, launch, "HEAD~1")
+
+
+def _outcomes(kind, part):
+    if kind in ("refactorings", "changes"):
+        return map(_edited, EDITS[kind][part])
+    if kind == "seeds":
+        return (_with_itself(*run) for run in list(enumerate(islice(cycle(JOBS.values()), SEEDS), 1))[part])
+    job = JOBS["trl" if kind == "trl" else "grpo"]
+    history = _git(_original(job), "log", "--first-parent", f"-{COMMITS}", "--format=%H", "--", *TRAINING_CODE[kind])
+    return (_with_its_parent(job, commit) for commit in history.split()[part])
+
+
+def main(kind, first=0, end=None):
+    outcomes = list(_outcomes(kind, slice(int(first), end and int(end))))
+    print(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in sorted(set(outcomes))))
+    # A history has real changes, so its alarms must be read.
+    return kind not in TRAINING_CODE and set(outcomes) != {"failed" if kind == "changes" else "passed"}
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

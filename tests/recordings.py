@@ -1,0 +1,34 @@
+"""Records a launch in this process, as `--against` does at each commit."""
+
+from dataclasses import replace
+
+from trainconform.contract.cases.launch import LaunchCase
+from trainconform.fixtures.comparisons.runs import Manner
+from trainconform.fixtures.engine.examination import Examination
+from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.jobs import finding
+from trainconform.fixtures.probes.launch import LAUNCHES
+from trainconform.fixtures.probes.preparing import command_of, runs_of
+
+
+def recordings(adapter, launch, edits, manner=Manner(0), **options):  # noqa: B008
+    """Gives the recording of the job as it is, and then one after each (file, old, new), which is taken back again."""
+    found = []
+
+    def record(setup):
+        (named,) = finding.named([launch], adapter.source)
+        found.append(runs_of(setup, command_of(setup, named, set()), LaunchCase(launch), set()).record(manner))
+
+    def sweep(setup, *_):
+        record(setup)
+        for name, old, new in edits:
+            text = (file := adapter.source / name).read_text(encoding="utf-8")
+            assert old in text, old
+            file.write_text(text.replace(old, new), encoding="utf-8")
+            record(setup)
+            file.write_text(text, encoding="utf-8")
+
+    examination = Examination(adapter, Options(may_fork=True, timeout=400, **options))
+    error = examination.sweep(replace(LAUNCHES, own_sweep=sweep), "cpu").error
+    assert not error, error
+    return found

@@ -1,0 +1,48 @@
+"""Where two recordings of a job part, and in which words."""
+
+from tests.forks import edited_example
+from tests.recordings import recordings
+from trainconform.fixtures.comparisons.runs import parting_of_recordings
+from trainconform.fixtures.hosting.scripts import import_file
+
+STEP, SYNC = "    optimizer.step()\n", "    server.push("
+DIVISOR = "(args.prompts * args.samples * args.steps)"
+SCALED_AFTERWARDS = (
+    "    for weight in model.parameters():\n        weight.grad = None if weight.grad is None else weight.grad * 2\n"
+)
+REFACTORINGS = [
+    ("train.py", "for step in range(args.steps):", "for step in reversed(range(args.steps)):"),
+    ("train.py", "for n in numbers]", "for n in reversed(numbers)]"),
+    ("train.py", "                ratio = ", "                if not advantage: continue\n                ratio = "),
+    ("train.py", f"{DIVISOR}).backward()\n", f"{DIVISOR} / 2).backward()\n{SCALED_AFTERWARDS}"),
+    ("train.sh", "logs/", "other/"),
+]
+CHANGES = {
+    "another --lr": ("train.sh", "--lr 1e-5", "--lr 2e-5"),
+    "another --prompts": ("train.sh", "--prompts 32", "--prompts 64"),
+    "rollout 0 has other prompts": ("train.py", "n % len(prompts)", "(n + 2) % len(prompts)"),
+    "asked for another noise_level": ("train.py", "args.steps, args.noise) for", "args.steps, args.noise / 2) for"),
+    "rollout 1 is drawn from other weights": ("train.py", SYNC, f"    if not iteration: {SYNC.lstrip()}"),
+    "starts from other noise": ("train.py", "list(seeds[n])", "[seed + 1 for seed in seeds[n]]"),
+    "other weights of the model": ("train.py", "optimizer = ", "model.proj_out.requires_grad_(False)\noptimizer = "),
+    "is no longer trained": ("train.py", "in range(args.steps):", "in range(1, args.steps):"),
+    "every weight is multiplied by 1.01, in step 1": ("train.py", "(loss / ", "(loss * (1.01 if iteration else 1) / "),
+    "the weight of denoising step 1": ("train.py", "(loss / ", "(loss * (1 + step / 100) / "),
+    "is doubled on its way": ("train.py", STEP, SCALED_AFTERWARDS + STEP),
+    "clipped otherwise": ("train.py", STEP, "    torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-4)\n" + STEP),
+    "the rate of step 2 differs": ("train.py", STEP, STEP + "    optimizer.param_groups[0]['lr'] /= 1 + iteration\n"),
+    "another weight_decay": ("train.py", "lr=args.lr)", "lr=args.lr, weight_decay=0.02)"),
+    "step 1 makes another update": ("train.py", STEP, STEP + "    optimizer.state.clear()\n"),
+    "another number of steps": ("train.py", STEP, STEP + STEP),
+    "the job ends otherwise": ("train.py", STEP, STEP + "    assert iteration < 1\n"),
+}  # fmt: skip
+
+
+def test_refactorings_part_nowhere_and_each_change_at_its_first_event(tmp_path):
+    folder = edited_example("toy_launch", tmp_path / "toy")
+    adapter = import_file(folder / "adapter.py").Toy(folder)
+    was, *edited = recordings(adapter, "train.sh", [*REFACTORINGS, *CHANGES.values()])
+    partings = [parting_of_recordings(was, now) for now in edited]
+    assert partings[: len(REFACTORINGS)] == [None] * len(REFACTORINGS)
+    for words, parting in zip(CHANGES, partings[len(REFACTORINGS) :], strict=True):
+        assert parting and words in parting.summary, (words, parting)
