@@ -33,7 +33,8 @@ def _health(check: Check | None) -> int | None:
 
 def _kind(old: Check | None, new: Check | None) -> Kind | None:
     before, after = _health(old), _health(new)
-    if new is None or new.outcome == "not-selected":
+    # This law does not apply to a run without --against, which says nothing of the trainer.
+    if new is None or new.outcome == "not-selected" or (new.id, new.outcome) == ("launch.unchanged", "not-applicable"):
         return None if before is None else "not compared"
     if new.outcome == "error":
         return "still broken" if old and old.outcome == "error" else "broke"
