@@ -51,7 +51,9 @@ def clone_of(job, commit="HEAD"):
 
 def _compare(name, clone, launch, ref, *more):
     options = "--source", clone, "--launch", launch, "--against", ref, "--select", "launch.unchanged", "--timeout=400"
-    check = trainconform("run", *options, *more, cwd=clone.parent).checks["launch.unchanged"]
+    # Without a cache or the hub, the built-in checkpoint serves, whose small vocabulary makes a run much shorter.
+    offline = {"HF_HOME": str(clone.parent / "cache"), "HF_HUB_OFFLINE": "1"}
+    check = trainconform("run", *options, *more, cwd=clone.parent, env=offline).checks["launch.unchanged"]
     values = [check["failure"][key] for key in ("expected", "got")] if check["failure"] else []
     print(name, check["outcome"], check["message"], *values, sep=" | ", flush=True)
     return check["outcome"]
