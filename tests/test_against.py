@@ -17,7 +17,9 @@ DIVISOR = "(args.prompts * args.samples * args.steps)"
 
 @pytest.fixture
 def toy(tmp_path):
-    folder = edited_example("toy_launch", tmp_path / "toy")
+    # A path from the working folder differs between any two runs, and is no change.
+    dataset = "train.py", '"--log-dir")', '"--log-dir"); parser.add_argument("--dataset", default=str(Path.cwd()))'
+    folder = edited_example("toy_launch", tmp_path / "toy", dataset)
     (folder / ".gitignore").write_text("conformance-report\n")
     return git(committed(folder), "checkout -qb change")
 
