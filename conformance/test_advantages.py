@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from trainconform.conformance.judging.tolerance import FP32_EPS
 from trainconform.contract.cases.samples import AdvantagesCase
+from trainconform.contract.errors import BadFormula
 from trainconform.contract.policies import Advantages, Declared
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.evidence import Deviation
@@ -23,22 +25,27 @@ def _known_rewards(case: AdvantagesCase) -> list[list[float]]:
 
 def _oracle(trial: Normalising) -> tuple[list[float], list[float]]:
     relevant(not is_degenerate(trial.case))
-    return _formula(_known_rewards(trial.case), trial.policy(Advantages))
+    return _formula(_known_rewards(trial.case), trial.declared)
 
 
-def _formula(groups: list[list[float]], policy: Advantages) -> tuple[list[float], list[float]]:
+def _formula(groups: list[list[float]], declared: Declared) -> tuple[list[float], list[float]]:
     """The advantages, and for each how far fp32 rounding of the rewards and their mean can move it."""
     batch = [reward for group in groups for reward in group]
+    policy, formula = declared.policy(Advantages), declared.own.advantages
     exact, slack = [], []
     for group in groups:
         divisor = oracle.divisor(group, batch, policy)
         relevant(divisor > 0)
-        own = oracle.advantages(group, batch, policy)
-        largest = max(map(abs, group if policy.std_scope == "group" else batch))
-        exact += own
-        slack += [
-            _ROUNDINGS * FP32_EPS * (largest / divisor * (1 + abs(a) * (policy.std != "none")) + abs(a)) for a in own
-        ]
+        values = (
+            oracle.as_declared(formula, group, batch, policy) if formula else oracle.advantages(group, batch, policy)
+        )
+        if formula and len(set(group)) > 1:
+            # What a declared formula divides by shows in how far it spreads the rewards.
+            divisor = (max(group) - min(group)) / (max(values) - min(values)) if len(set(values)) > 1 else math.inf
+        uses_batch = policy.std_scope == "batch" or (formula and formula.takes("rollout"))
+        largest, divides = max(map(abs, batch if uses_batch else group)), policy.std != "none" or bool(formula)
+        exact += values
+        slack += [_ROUNDINGS * FP32_EPS * (largest / divisor * (1 + abs(a) * divides) + abs(a)) for a in values]
     return exact, slack
 
 
@@ -55,6 +62,24 @@ def _unless(policy: str, value: str, why: str) -> Callable[[Declared], str | Non
     return lambda declared: why if getattr(declared.policy(Advantages), policy) == value else None
 
 
+def _depends_on_the_batch(declared: Declared) -> str | None:
+    if declared.policy(Advantages).std_scope == "batch":
+        return "the std is declared over the batch"
+    formula = None if declared.own.problem else declared.own.advantages
+    return (
+        f"`{formula.name}` of {formula.file} takes the whole rollout" if formula and formula.takes("rollout") else None
+    )
+
+
+def _rewards_equal_groups(declared: Declared) -> str | None:
+    """A formula that raises rules nothing out, so that the law itself reports it."""
+    with suppress(BadFormula):
+        formula, group = declared.own.advantages, [0.75] * 4
+        if formula and any(oracle.as_declared(formula, group, group, declared.policy(Advantages))):
+            return f"`{formula.name}` of {formula.file} gives equal rewards an advantage"
+    return None
+
+
 @law("advantages.oracle", GROUPS)
 def test_advantages_follow_the_formula(trial: Normalising) -> None:
     """A = (r − mean) / std, with eps in its declared place, for integer rewards and for nearly equal ones too.
@@ -68,7 +93,7 @@ def test_advantages_follow_the_formula(trial: Normalising) -> None:
     _compare(trial.answer.plain, exact, slack, "the advantages are not the formula's")
 
 
-@law("advantages.isolation", GROUPS, unless=_unless("std_scope", "batch", "the std is declared over the batch"))
+@law("advantages.isolation", GROUPS, unless=_depends_on_the_batch)
 def test_groups_do_not_move_each_other(trial: Normalising) -> None:
     """Under group scope, one group's rewards do not move another's advantages.
 
@@ -130,13 +155,13 @@ def test_one_bad_sample_spoils_no_other(trial: Normalising) -> None:
         raise Violation(summary, kind="not-finite", expected=expected, got=got, evidence=is_finite)
     groups = _known_rewards(trial.case)
     if not is_ragged(trial.case) and min(map(len, groups)) > 1:
-        exact, slack = _formula(groups, trial.policy(Advantages))
+        exact, slack = _formula(groups, trial.declared)
         # To give a spoiled group no advantage at all is fair too.
         exact = [0.0 if own == 0 else right for own, right in zip(got, exact, strict=True)]
         _compare(got, exact, slack, "a missing reward moved the other samples' advantages")
 
 
-@law("advantages.constant-group", GROUPS, should=True)
+@law("advantages.constant-group", GROUPS, should=True, unless=_rewards_equal_groups)
 def test_equal_rewards_give_about_zero(trial: Normalising) -> None:
     """Equal rewards give advantages of about zero, also for values such as 0.7 whose mean rounds.
 
@@ -146,5 +171,7 @@ def test_equal_rewards_give_about_zero(trial: Normalising) -> None:
     """
     case = trial.case
     relevant(not (is_degenerate(case) or is_ragged(case)) and all(len(set(group)) == 1 for group in case.groups))
+    # A declared formula may measure a group against the rest of the rollout.
+    relevant(not (trial.declared.own.advantages and any(abs(value) > _ABOUT_ZERO for value in trial.once(_oracle)[0])))
     got = trial.answer.plain
     _compare(got, [0.0] * len(got), [_ABOUT_ZERO] * len(got), "equal rewards gave advantages that are not about zero")

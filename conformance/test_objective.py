@@ -1,13 +1,18 @@
 """The whole objective of a language-model trainer, from the rewards to the optimizer."""
 
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
 from trainconform.conformance.judging.batch import Batch
 from trainconform.conformance.judging.sequences import require_steps
 from trainconform.conformance.judging.update import require_actor, require_critic
 from trainconform.contract.cases.objective import ObjectiveCase
+from trainconform.contract.formulas import POLICY
 from trainconform.contract.observation import Update
 from trainconform.contract.policies import Objective
 from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, part, relevant
+from trainconform.fixtures.engine.trial import Remark, Trial, Violation, holds, part, relevant
 from trainconform.fixtures.probes import objective as probes
 
 Training = Trial[ObjectiveCase, Update]
@@ -15,8 +20,24 @@ _PLAIN = ["objective.on-policy", "objective.clipping"]
 _ALONE = ("masked", "kl", "entropy", "corrections", "estimators", "rows", "second-batch", "layouts")
 
 
+def _batch(trial: Training) -> Batch:
+    """A declared policy term stands for PPO, and declared advantages for GRPO's.
+
+    The trainer's other surrogates and estimators may share the changed code or not, so they may follow either formula.
+    """
+    own, update = trial.declared.own, trial.answer
+    policy_term = own.of_tokens.terms.get(POLICY) if update.recipe.surrogate != "ppo" else None
+    advantages = own.of_tokens.advantages if update.recipe.estimator != "grpo" else None
+    if policy_term or advantages:
+        for left_out in dict.fromkeys(product([policy_term, None], [advantages, None])):
+            batch = Batch(update, replace(trial.declared, own=own.without(*left_out)))
+            if holds(partial(require_actor, batch, "")):
+                return batch
+    return Batch(update, replace(trial.declared, own=own.without(policy_term, advantages)))
+
+
 def _actor(trial: Training, summary: str) -> Remark:
-    return require_actor(Batch(trial.answer, trial.declared), summary)
+    return require_actor(_batch(trial), summary)
 
 
 @law("objective.steps", probes.CLIPPING)

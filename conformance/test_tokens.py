@@ -27,7 +27,7 @@ def _no_masks(declared: Declared) -> str | None:
 def _expected_steps(trial: Training) -> list[ExpectedOfSequences]:
     seen = trial.answer.asked
     require_steps(seen)
-    return [ExpectedOfSequences(seen, number, trial.policy(Tokens)) for number in range(len(seen.steps))]
+    return [ExpectedOfSequences(seen, number, trial.declared) for number in range(len(seen.steps))]
 
 
 def _equals_unsplit(trial: Training, summary: str) -> Remark:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from trainconform.contract.formulas import Formula
 from trainconform.contract.policies import Advantages
 from trainconform.contract.token_recipe import TokenRecipe
 from trainconform.reference import advantages as grpo
@@ -53,25 +54,33 @@ def _whitened(rows: list[list[float]]) -> list[list[float]]:
     return [[(value - mean) / std for value in row] for row in rows]
 
 
-def _of_rollout(number: int, scores: list[float], recipe: TokenRecipe, policy: Advantages) -> float:
+def _of_rollout(
+    number: int, scores: list[float], recipe: TokenRecipe, policy: Advantages, formula: Formula | None
+) -> float:
     place = number % recipe.group_size
     group = scores[number - place :][: recipe.group_size]
+    if formula:
+        return grpo.as_declared(formula, group, scores, policy)[place]
     if recipe.estimator == "grpo":
         return grpo.advantages(group, scores, policy)[place]
     baseline = group[:place] + group[place + 1 :] if recipe.estimator == "rloo" else group
     return scores[number] - statistics.fmean(baseline)
 
 
-def _unwhitened(episodes: Sequence[Episode], recipe: TokenRecipe, policy: Advantages) -> list[list[float]]:
-    if recipe.estimator == "gae":
+def _unwhitened(
+    episodes: Sequence[Episode], recipe: TokenRecipe, policy: Advantages, formula: Formula | None
+) -> list[list[float]]:
+    if recipe.estimator == "gae" and not formula:
         return [_gae(own, recipe) for own in episodes]
-    if recipe.estimator == "reinforce++":
+    if recipe.estimator == "reinforce++" and not formula:
         return [_discounted(own.rewards, own.times, recipe.gamma) for own in episodes]
     scores = list({own.rollout: own.score for own in episodes}.values())
-    return [[_of_rollout(own.rollout, scores, recipe, policy)] * len(own.penalties) for own in episodes]
+    return [[_of_rollout(own.rollout, scores, recipe, policy, formula)] * len(own.penalties) for own in episodes]
 
 
-def advantages(episodes: Sequence[Episode], recipe: TokenRecipe, policy: Advantages) -> list[list[float]]:
-    """The episodes of one prompt are neighbours."""
-    rows = _unwhitened(episodes, recipe, policy)
+def advantages(
+    episodes: Sequence[Episode], recipe: TokenRecipe, policy: Advantages, formula: Formula | None = None
+) -> list[list[float]]:
+    """The episodes of one prompt are neighbours. A declared `formula` takes the place of the estimator."""
+    rows = _unwhitened(episodes, recipe, policy, formula)
     return _whitened(rows) if recipe.whitens else rows

@@ -11,16 +11,45 @@ from trainconform.contract.data import Rollout
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import MAIN_NETWORK
 from trainconform.contract.policies import Guidance, Sde, Sigmas
-from trainconform.contract.recipe import Dynamics
+from trainconform.contract.recipe import Dynamics, Objective
+from trainconform.objective import ScoredPair
 from trainconform.reference import guidance, sde, sigmas
 from trainconform.reference.families.base import Family
 from trainconform.reference.model import Model
-from trainconform.reference.objectives.scored import Gaussian
 
 
 class Score(NamedTuple):
+    """What the model and the schedule say of a pair. `ScoredPair` explains the fields."""
+
     log_prob: torch.Tensor
-    gaussian: Gaussian
+    mean: torch.Tensor
+    base_mean: Callable[[], torch.Tensor]
+    step: int
+    steps: int
+    timestep: float
+    sigma: float
+    next_sigma: float
+    std: float
+    velocity_slope: float
+
+    def pair(self, old_log_prob: float, advantage: float, options: Objective) -> ScoredPair:
+        numbers = [old_log_prob, advantage, self.timestep, self.sigma, self.next_sigma, self.std, self.velocity_slope]
+        old, advantage_tensor, timestep, sigma, next_sigma, std, slope = self.log_prob.new_tensor(numbers).unbind()
+        return ScoredPair(
+            log_prob=self.log_prob,
+            old_log_prob=old,
+            advantage=advantage_tensor,
+            timestep=timestep,
+            sigma=sigma,
+            next_sigma=next_sigma,
+            std=std,
+            velocity_slope=slope,
+            mean=self.mean,
+            base_mean=self.base_mean,
+            step=self.step,
+            steps=self.steps,
+            options=options,
+        )
 
 
 @dataclass(frozen=True)
@@ -84,8 +113,9 @@ class Scorer:
 
         scores = []
         for row, ((rollout, step), v) in enumerate(zip(pairs, self.velocities(self.model, pairs), strict=True)):
-            mean, std, duration = self.transition(rollout, step, v)
+            (mean, std, _), table = self.transition(rollout, step, v), self._table(rollout)
             log_prob = sde.log_prob(rollout.latents[step + 1].to(v), mean, std, self.sde)
-            slope, _ = sde.transition(0.0, 1.0, self._table(rollout), step, self.dynamics.noise_level, self.sde)
-            scores.append(Score(log_prob, Gaussian(mean, std, duration, base_mean(row), slope)))
+            slope, _ = sde.transition(0.0, 1.0, table, step, self.dynamics.noise_level, self.sde)
+            schedule = step, len(rollout.timesteps), rollout.timesteps[step].item(), table[step], table[step + 1]
+            scores.append(Score(log_prob, mean, base_mean(row), *schedule, std, slope))
         return scores

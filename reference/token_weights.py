@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from trainconform.contract import policies
+from trainconform.contract.formulas import ENTROPY, Formula
 from trainconform.contract.lazy import torch
+from trainconform.contract.own import Formulas
 from trainconform.contract.token_recipe import TokenRecipe
+from trainconform.objective import ScoredTokens
 from trainconform.reference import advantages as grpo
-from trainconform.reference.objectives import POLICY, tokens
-from trainconform.reference.objectives.tokens.scored import ScoredTokens
+from trainconform.reference.objectives import combining, tokens
 from trainconform.reference.tokens import divisor
 
 Baseline = Literal["mean", "median", "lower median"]
@@ -24,12 +26,18 @@ _BASELINES: Mapping[Baseline, Callable[[Sequence[float]], float]] = {
 
 
 def advantages(
-    groups: Sequence[Sequence[float]], recipe: TokenRecipe, policy: policies.Advantages, baseline: Baseline = "mean"
+    groups: Sequence[Sequence[float]],
+    recipe: TokenRecipe,
+    policy: policies.Advantages,
+    baseline: Baseline = "mean",
+    formula: Formula | None = None,
 ) -> list[list[float]]:
     """For the groups of one rollout. Under `rloo`, a sample's baseline leaves its own score out."""
     batch = [score for group in groups for score in group]
 
     def of_group(group: Sequence[float]) -> list[float]:
+        if formula:
+            return grpo.as_declared(formula, group, batch, policy)
         if len(set(group)) == 1:
             return [0.0] * len(group)
         if recipe.estimator == "rloo":
@@ -66,23 +74,20 @@ def divisors(members: Sequence[Member], policy: policies.Tokens) -> list[float]:
     return [divisor(number, batches, len(members), counts, policy) for number in range(len(members))]
 
 
-def slopes(
-    log_probs: torch.Tensor,
-    old_log_probs: torch.Tensor,
-    reference_log_probs: torch.Tensor,
-    advantage: float,
-    recipe: TokenRecipe,
-    policy: policies.Objective,
-) -> Mapping[str, torch.Tensor]:
+def slopes(scored: ScoredTokens, formulas: Formulas) -> dict[str, torch.Tensor]:
     """By term: how much the summed loss of one sample falls as each token's log-probability rises.
 
-    The entropy bonus is no function of the sampled tokens' probabilities, and is left out.
+    The suite's entropy bonus is no function of the sampled tokens' probabilities, and is left out.
     """
-    free, ones = log_probs.detach().requires_grad_(), torch.ones_like(log_probs)
-    scored = ScoredTokens(torch.empty(0), free, old_log_probs, reference_log_probs, advantage * ones, ones)
-    terms = tokens.terms(replace(recipe, entropy_bonus=0.0))
+    free = scored.log_prob.detach().requires_grad_()
     with torch.enable_grad():
-        found = {
-            name: -torch.autograd.grad(term(scored, recipe, policy).sum(), free)[0] for name, term in terms.items()
-        }
-    return {POLICY: found[POLICY], tokens.KL: found.get(tokens.KL, 0 * ones)}
+        losses = tokens.losses(
+            scored._replace(log_prob=free, options=replace(scored.options, entropy_bonus=0.0)), formulas
+        )
+        return {name: -torch.autograd.grad(loss.sum(), free)[0] for name, loss in losses.items()}
+
+
+def entropy_weights(scored: ScoredTokens, formulas: Formulas) -> torch.Tensor:
+    """How much the summed loss of one sample falls as the entropy at each token rises."""
+    bonus = torch.full_like(scored.log_prob, 0.0 if ENTROPY in formulas.terms else scored.options.entropy_bonus)
+    return combining.weighted(bonus, ENTROPY, scored, formulas)

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
+from trainconform.contract import policies
 from trainconform.contract.data import Completion
 from trainconform.contract.lazy import torch
+from trainconform.contract.own import Formulas
 from trainconform.contract.policies import Tokens
 from trainconform.contract.recipe import Objective
-from trainconform.reference import objectives
+from trainconform.contract.token_recipe import TokenRecipe
+from trainconform.objective import ScoredTokens
 from trainconform.reference.families import causal
 from trainconform.reference.model import Model
-from trainconform.reference.objectives.scored import Scored
+from trainconform.reference.objectives import tokens
 
 
-def summed_loss(model: Model, completion: Completion, objective: Objective) -> torch.Tensor:
-    """Over the tokens that are not masked."""
-    log_probs = causal.log_probs(model, completion.prompt, completion.tokens)
-    scored = Scored(log_probs, log_probs.new_tensor(completion.log_probs), completion.advantage)
-    return objectives.loss(scored, objective)[completion.mask].sum()
+def scored(model: Model, completion: Completion, objective: Objective) -> ScoredTokens:
+    """The tokens that are not masked. The sampler stands in for the reference model, of which there is none here."""
+    distribution = causal.distribution(model, completion.prompt, completion.tokens, 1.0)
+    log_prob, mask = causal.chosen(distribution, completion.tokens)[completion.mask], completion.mask
+    old, ones = log_prob.new_tensor(completion.log_probs)[mask], torch.ones_like(log_prob)
+    options, advantage = TokenRecipe(**asdict(objective)), completion.advantage * ones
+    return ScoredTokens(log_prob, old, old, advantage, ones, options, policies.Objective(), distribution[mask])
+
+
+def summed_loss(model: Model, completion: Completion, objective: Objective, formulas: Formulas) -> torch.Tensor:
+    return torch.stack(list(tokens.losses(scored(model, completion, objective), formulas).values())).sum()
 
 
 def depends_on_split(policy: Tokens) -> bool:

@@ -17,10 +17,10 @@ from trainconform.contract.cases.objective import ObjectiveCase, go_together
 from trainconform.contract.policies import Declared
 from trainconform.contract.token_recipe import OPTIONS, TokenRecipe
 from trainconform.fixtures.engine.trial import Violation
+from trainconform.objective import ScoredTokens
 from trainconform.reference import corrections, estimators
 from trainconform.reference.estimators import Episode
-from trainconform.reference.objectives.tokens import entropy, kl, surrogate, value
-from trainconform.reference.objectives.tokens.scored import ScoredTokens
+from trainconform.reference.objectives.tokens import OURS, entropy, kl, surrogate, value
 
 DECLARED = Declared("default", {kind: kind() for kind in (policies.Objective, policies.Advantages)})
 
@@ -29,8 +29,8 @@ def slopes(term, ratios, advantage=1.0, policy=None, reference=0.0, **options):
     """Of the summed loss, by each token's log-probability."""
     log_prob = torch.tensor(ratios, dtype=torch.float64).log().requires_grad_()
     ones = torch.ones_like(log_prob)
-    tokens = ScoredTokens(None, log_prob, 0 * ones, reference * ones, advantage * ones, ones)
-    loss = term.loss(tokens, TokenRecipe(**options), policies.Objective(**policy or {}))
+    recipe, conventions = TokenRecipe(**options), policies.Objective(**policy or {})
+    loss = term.loss(ScoredTokens(log_prob, 0 * ones, reference * ones, advantage * ones, ones, recipe, conventions))
     return pytest.approx(torch.autograd.grad(loss.sum(), log_prob)[0].tolist())
 
 
@@ -49,8 +49,8 @@ def test_kl_entropy_and_value_by_hand():
     for name, slope in expected.items():
         assert slopes(kl, [0.5], kl_beta=1, kl_estimator=name) == [slope]
     assert slopes(kl, [0.5], kl_beta=1, kl_by_ratio=True) == [0.5 * math.log(0.5)]
-    uniform = ScoredTokens(torch.full((1, 4), 0.25).log(), *[None] * 5)
-    assert entropy.loss(uniform, TokenRecipe(entropy_bonus=2), None).item() == pytest.approx(-2 * math.log(4))
+    uniform = ScoredTokens(*[None] * 5, TokenRecipe(entropy_bonus=2), None, torch.full((1, 4), 0.25).log())
+    assert entropy.loss(uniform).item() == pytest.approx(-2 * math.log(4))
     losses = value.loss(
         torch.tensor([1.0, -1]), torch.zeros(2), torch.full((2,), 2.0), TokenRecipe(value_clip_range=0.5)
     )
@@ -242,7 +242,7 @@ def test_a_k3_that_may_be_clamped_excuses_only_its_own_term(monkeypatch):
 
     whole, real = oracle().exact, kl.loss
     with monkeypatch.context() as patched:
-        patched.setattr(kl, "loss", lambda *given: real(*given).clamp(max=10 * batch.recipe.kl_beta))
+        patched.setitem(OURS, "KL", lambda *given: real(*given).clamp(max=10 * batch.recipe.kl_beta))
         clamped = oracle().exact
     assert not torch.allclose(whole, clamped)
     gradients = whole, clamped, -whole, 1.01 * clamped

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from trainconform import SdeStep, policies
+from trainconform.contract.own import Formulas
 from trainconform.contract.recipe import Objective
 from trainconform.fixtures.probes.packing_cases import by_rollout_sizes
-from trainconform.reference import advantages, guidance, objectives, packing, sde, split
+from trainconform.reference import advantages, guidance, packing, sde, split
+from trainconform.reference.gradient import Score
 from trainconform.reference.model import merged
-from trainconform.reference.objectives.scored import Gaussian, Scored
+from trainconform.reference.objectives import pairs
 from trainconform.reference.trainer import packing as trainer_packing
 from trainconform.reference.trainer import sde as trainer_sde
 from trainconform.reference.trainer.ranks import objection
@@ -52,22 +54,28 @@ def test_guidance():
     assert guidance.combine(positive, negative, 9, 2, policies.Guidance()).tolist() == pytest.approx([1.2, 1.6])
 
 
+def scored(log_prob):
+    schedule = {"step": 1, "steps": 4, "timestep": 750, "sigma": 0.75, "next_sigma": 0.5}
+    mean, base_mean = torch.tensor([[1.0, 3.0], [0.0, 1.0]])
+    return Score(log_prob, mean, lambda: base_mean, **schedule, std=0.5, velocity_slope=1)
+
+
 @pytest.mark.parametrize(
     ("advantage", "slopes"),
     [(-7, [0, 4.5, 5.5, 10]), (-1, [0, 0.9, 1.1, 2]), (1, [-0.5, -0.9, -1.1, 0]), (7, [-2.5, -4.5, -5.5, 0])],
 )
 def test_the_slope_of_the_clipped_loss(advantage, slopes):
     log_prob = torch.tensor([0.5, 0.9, 1.1, 2.0]).log().requires_grad_()
-    objectives.loss(Scored(log_prob, 0.0, advantage), Objective(clip_range=0.2, advantage_limit=5)).sum().backward()
+    pair = scored(log_prob).pair(0.0, advantage, Objective(clip_range=0.2, advantage_limit=5))
+    pairs.loss(pair, Formulas()).sum().backward()
     assert log_prob.grad.tolist() == pytest.approx(slopes)
 
 
 @pytest.mark.parametrize(("variance", "kl"), [("step", 0.5), ("rate", 0.125)])
 def test_the_kl_term_adds_to_the_policy_term(variance, kl):
-    step = Gaussian(torch.tensor([1.0, 3.0]), 0.5, 0.25, lambda: torch.tensor([0.0, 1.0]))
-    sample, objective = Scored(torch.tensor(0.0), 0.0, 2.0, step), Objective(kl_beta=0.1, kl_variance=variance)
-    assert objectives.loss(sample, objective, "KL").item() == pytest.approx(kl)
-    assert objectives.loss(sample, objective).item() == pytest.approx(kl - 2)
+    pair = scored(torch.tensor(0.0)).pair(0.0, 2.0, Objective(kl_beta=0.1, kl_variance=variance))
+    assert pairs.loss(pair, Formulas(), ["KL"]).item() == pytest.approx(kl)
+    assert pairs.loss(pair, Formulas()).item() == pytest.approx(kl - 2)
 
 
 def test_lora_is_merged_into_its_layer():

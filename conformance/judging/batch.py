@@ -22,7 +22,7 @@ class Token(NamedTuple):
     old_log_prob: float
     reference_log_prob: float
     advantage: float
-    weight: float
+    correction: float
     old_value: float
     value_target: float
 
@@ -39,13 +39,15 @@ def _with_rows_apart(update: Update) -> Update:
 class Batch:
     def __init__(self, update: Update, declared: policies.Declared) -> None:
         self.update, self.recipe, self.policy = update, update.recipe, declared.policy(policies.Objective)
-        samples = update.actor.samples
+        self.formulas, samples = declared.own.of_tokens, update.actor.samples
         self.unmasked = [[at for at, kept in enumerate(own.mask) if kept] for own in samples]
         self._sampled = [[own.log_probs[at] for at in row] for own, row in zip(samples, self.unmasked, strict=True)]
         self._old = self._sampled if self.recipe.old_log_probs == "sampled" else self._log_probs(update.actor.weights)
         self._reference = self._log_probs(update.reference)
         episodes = [self._episode(number) for number in range(len(samples))]
-        advantages = estimators.advantages(episodes, self.recipe, declared.policy(policies.Advantages))
+        advantages = estimators.advantages(
+            episodes, self.recipe, declared.policy(policies.Advantages), self.formulas.advantages
+        )
         self.trained = [
             self._trained(number, *own) for number, own in enumerate(zip(episodes, advantages, strict=True))
         ]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
 from trainconform.conformance.judging import blame, tolerance
 from trainconform.conformance.judging.expected import Expected, closest, require_step_count
+from trainconform.conformance.judging.sides import sides_taken
 from trainconform.contract.data import Rollout
+from trainconform.contract.formulas import POLICY
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation, pairs_of
 from trainconform.contract.policies import Declared, Gradient
@@ -19,12 +20,16 @@ from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import dtype_of
 from trainconform.fixtures.engine.trial import Remark, Violation, flag, part, relevant
-from trainconform.reference import guidance, objectives
+from trainconform.objective import ScoredPair
+from trainconform.reference import guidance
 from trainconform.reference.gradient import Scorer
-from trainconform.reference.objectives import POLICY
-from trainconform.reference.objectives.scored import Scored
+from trainconform.reference.objectives import pairs
+from trainconform.reference.objectives.pairs import edges
 from trainconform.reference.schedule import step_pairs
 from trainconform.reports.figures import Figure
+
+# How far rounding may move a log-ratio, in fp32 and in a narrow dtype.
+_SLACK, _NARROW_SLACK = 2e-5, 0.03
 
 
 class ExpectedOfPairs(Expected):
@@ -37,43 +42,79 @@ class ExpectedOfPairs(Expected):
             oracle.scorer(seen.recipe, declared, self.step.weights, dtype, seen.device)
             for dtype in (torch.float64, dtype_of(seen.recipe.precision))
         )
+        self._formulas = declared.own.of_pairs
+        self._edges = self._find_edges()
+        self._sides = {number: self._scored(self._exactly, number).log_ratio.item() for number in self._edges}
+        """For each pair on an edge, the log-ratio at which the oracle holds it."""
+        if self._edges and not self.compare(got := self.step.gradients[0]).holds and got.isfinite().all():
+            self._sides = sides_taken(got, self.exact, self._edges, self._change)
+            del self.exact, self.rounded
 
-    def _share(self, scorer: Scorer, number: int, objective: Objective, term: str | None = None) -> torch.Tensor:
-        """What one pair adds to the step."""
+    def _scored(self, scorer: Scorer, number: int) -> ScoredPair:
         pair = self._pairs[number]
         old_log_prob, advantage = pair.rollout.log_probs[pair.step].item(), pair.rollout.advantage
-        return oracle.gradient_alone(scorer, pair, old_log_prob, advantage, objective, term) / len(self.members)
+        return oracle.score_alone(scorer, pair).pair(old_log_prob, advantage, self._objective)
 
-    def _sum(self, scorer: Scorer, objective_of: Mapping[int, Objective], term: str | None = None) -> torch.Tensor:
-        return torch.stack([self._share(scorer, number, own, term) for number, own in objective_of.items()]).sum(0)
+    def _find_edges(self) -> dict[int, edges.Edge]:
+        """The cases keep away from the edges that the options give, but a declared formula may have others."""
+        if not self._formulas.changed_terms:
+            return {}
+        slack = min(_SLACK if self.seen.recipe.precision == "fp32" else _NARROW_SLACK, self._objective.clip_range / 2)
+        found = {n: edges.edge_within(slack, self._scored(self._exactly, n), self._formulas) for n in self.members}
+        return {number: edge for number, edge in found.items() if edge}
 
-    def _is_clipped(self, number: int) -> bool:
+    def _share(self, scorer: Scorer, number: int, log_ratio: float | None, term: str | None = None) -> torch.Tensor:
+        """What one pair adds to the step, if it is held at `log_ratio` or else left at its own."""
         pair = self._pairs[number]
-        log_prob = oracle.score_alone(self._exactly, pair).log_prob
-        sample = Scored(log_prob, pair.rollout.log_probs[pair.step].item(), pair.rollout.advantage)
-        with_clip, without = (objectives.loss(sample, own, POLICY) for own in (self._objective, self._unclipped))
-        return bool(with_clip != without)
+        old_log_prob, advantage = pair.rollout.log_probs[pair.step].item(), pair.rollout.advantage
+        gradient = oracle.gradient_alone(
+            scorer, pair, old_log_prob, advantage, self._objective, self._formulas, term, log_ratio
+        )
+        return gradient / len(self.members)
 
-    @cached_property
-    def _unclipped(self) -> Objective:
-        return replace(self._objective, clip_range=math.inf)
+    def _sum(self, scorer: Scorer, held_at: Mapping[int, float], term: str | None = None) -> torch.Tensor:
+        return torch.stack([self._share(scorer, n, held_at.get(n), term) for n in self.members]).sum(0)
+
+    def _change(self, number: int, log_ratio: float) -> torch.Tensor:
+        return self._share(self._exactly, number, log_ratio) - self._share(self._exactly, number, self._sides[number])
+
+    def _counts(self, number: int) -> bool:
+        """Whether its policy term has a gradient."""
+        return bool(self._share(self._exactly, number, self._sides.get(number), POLICY).any())
+
+    def _share_if_it_counts(self, number: int) -> torch.Tensor:
+        """What its policy term adds to the step, or would add if it were not clipped."""
+        if self._counts(number):
+            return self._share(self._exactly, number, self._sides.get(number), POLICY)
+        if not (pair := self._scored(self._exactly, number)).advantage:
+            return torch.zeros_like(self.exact)
+        loss = pairs.loss(edges.released(pair, self._formulas), self._formulas, [POLICY])
+        return self._exactly.model.gradient(loss) / len(self.members)
 
     @cached_property
     def exact(self) -> torch.Tensor:
-        return self._sum(self._exactly, dict.fromkeys(self.members, self._objective))
+        return self._sum(self._exactly, self._sides)
 
     @cached_property
     def rounded(self) -> torch.Tensor:
         """At the trainer's dtype. Rounding may not move a pair across the clip's edge, or the noise would be huge."""
-        no_policy_term = replace(self._objective, advantage_limit=0.0)
-        pinned = {number: no_policy_term if self._is_clipped(number) else self._unclipped for number in self.members}
-        return self._sum(self._rounding, pinned)
+        held_at = {}
+        for number in self.members if self.seen.recipe.precision != "fp32" else ():
+            exact, rounded = (self._scored(scorer, number) for scorer in (self._exactly, self._rounding))
+            if edges.edge_within(abs(exact.log_ratio - rounded.log_ratio).item() + _SLACK, exact, self._formulas):
+                held_at[number] = exact.log_ratio.item()
+        return self._sum(self._rounding, held_at | self._sides)
 
     @cached_property
     def _least_scale(self) -> float:
         """Where all is clipped the right gradient is zero, and gives no scale."""
-        counting = {n: self._unclipped if self._is_clipped(n) else self._objective for n in self.members}
-        norms = (float(self._share(self._exactly, number, own).norm()) for number, own in counting.items())
+        norms = (
+            float(
+                self._share(self._exactly, number, self._sides.get(number)).norm()
+                or self._share_if_it_counts(number).norm()
+            )
+            for number in self.members
+        )
         return min(filter(None, norms), default=0.0) / 4
 
     def compare(self, gradient: torch.Tensor, against: torch.Tensor | None = None) -> tolerance.Comparison:
@@ -88,13 +129,12 @@ class ExpectedOfPairs(Expected):
         )
 
     def blame(self, gradient: torch.Tensor) -> tuple[str, list[Figure]]:
-        shares = {n: self._share(self._exactly, n, self._unclipped, POLICY) for n in range(len(self._pairs))}
-        right = {number: 0.0 if self._is_clipped(number) else 1.0 for number in self.members}
+        shares = {number: self._share_if_it_counts(number) for number in range(len(self._pairs))}
+        right = {number: float(self._counts(number)) for number in self.members}
         other_terms = [
-            blame.Term(
-                f"the {term} term", self._sum(self._exactly, dict.fromkeys(self.members, self._objective), term), 1
-            )
-            for term in objectives.terms(self._objective).keys() - {POLICY}
+            blame.Term(f"the {term} term", self._sum(self._exactly, self._sides, term), 1)
+            for term in pairs.names(self._objective, self._formulas)
+            if term != POLICY
         ]
         fitted = blame.fit(gradient, shares, right, other_terms=other_terms)
         if fitted is None:

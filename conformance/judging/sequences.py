@@ -9,7 +9,7 @@ from trainconform.conformance.judging.expected import Expected, require_step_cou
 from trainconform.contract.data import Completion
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation
-from trainconform.contract.policies import Tokens
+from trainconform.contract.policies import Declared, Tokens
 from trainconform.contract.recipe import Objective
 from trainconform.fixtures import oracle
 from trainconform.fixtures.engine.trial import Violation, flag
@@ -35,9 +35,9 @@ def require_steps(seen: Observation[Completion]) -> None:
 class ExpectedOfSequences(Expected):
     """The oracle follows the trainer in which sequences share a step and a micro-batch."""
 
-    def __init__(self, seen: Observation[Completion], number: int, policy: Tokens) -> None:
+    def __init__(self, seen: Observation[Completion], number: int, declared: Declared) -> None:
         super().__init__(seen, number)
-        self._policy = policy
+        self._policy, self._formulas = declared.policy(Tokens), declared.own.of_tokens
 
     def _shares(self, dtype: torch.dtype) -> dict[int, torch.Tensor]:
         """What each sequence adds to the step."""
@@ -46,7 +46,7 @@ class ExpectedOfSequences(Expected):
         # A forward may be differentiated more than once.
         batches = dict.fromkeys(tuple(row for row in own.rows if row is not None) for own in self.step.forwards)
         return {
-            number: oracle.sequence_gradient(model, seen.samples[number], objective)
+            number: oracle.sequence_gradient(model, seen.samples[number], objective, self._formulas)
             / divisor(number, list(batches), len(counts) // seen.recipe.steps, counts, self._policy)
             for number in sorted(self.step.members)
             if counts[number]

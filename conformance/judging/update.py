@@ -13,14 +13,15 @@ from trainconform.conformance.judging.expected import Expected, closest
 from trainconform.conformance.judging.sequences import require_steps
 from trainconform.contract import policies
 from trainconform.contract.data import Completion
+from trainconform.contract.formulas import ENTROPY, KL, POLICY
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation
 from trainconform.fixtures.engine.trial import Remark, part
+from trainconform.objective import ScoredTokens
 from trainconform.reference.families import causal
 from trainconform.reference.model import Model
-from trainconform.reference.objectives import POLICY, tokens
+from trainconform.reference.objectives import combining, tokens
 from trainconform.reference.objectives.tokens import value
-from trainconform.reference.objectives.tokens.scored import ScoredTokens
 from trainconform.reference.tokens import divisor
 from trainconform.reports.figures import Figure
 
@@ -29,7 +30,9 @@ _K3_CLAMP = 9.999
 # Above this, the oracle's own fp32 run may have fallen on the other side of an edge, which is no measure of rounding.
 _USUAL_NOISE = 1e-5
 
-_VALUE = "value"
+# No term that a user declares can have this name.
+_VALUE = ""
+_IN_BLAME = {ENTROPY: "the entropy bonus"}
 
 _Losses = dict[tuple[str, int], "torch.Tensor"]
 """By term and sequence."""
@@ -49,7 +52,7 @@ class _ExpectedOfBatch(Expected):
     def _scores(self, model: Model, sequence: int) -> tuple[torch.Tensor, edges.Losses]:
         """What the model gives each trained token, and the function from such scores to each term's token losses."""
 
-    def _other_slopes(self, sequence: int, scores: torch.Tensor) -> dict[str, list[torch.Tensor]]:
+    def _other_slopes(self, model: Model, sequence: int) -> dict[str, list[torch.Tensor]]:
         """By term: slopes that its tokens' losses may lawfully have instead, and NaN where they may not."""
         return {}
 
@@ -66,7 +69,7 @@ class _ExpectedOfBatch(Expected):
         )
         if term == POLICY and recipe.surrogate == "gspo" and own.gspo_aggregation == "sequence-mean":
             policy = policy.model_copy(update={"aggregation": "sequence-mean"})
-        if term == tokens.ENTROPY and own.entropy == "micro-batch-mean":
+        if term == ENTROPY and own.entropy == "micro-batch-mean":
             policy = policies.Tokens(denominator="micro-batch")
         counts_rejected = own.rejected == "counted" and policy.aggregation == "token-mean"
         # The rows of one rollout are one sequence to the divisor.
@@ -117,7 +120,7 @@ class _ExpectedOfBatch(Expected):
         for sequence in self._members:
             scores, losses_of = self._scores(model, sequence)
             lowest, highest = torch.zeros(2, len(scores), dtype=scores.dtype, device=scores.device)
-            for term, (low, high) in edges.leeway(scores, losses_of, self._other_slopes(sequence, scores)).items():
+            for term, (low, high) in edges.leeway(scores, losses_of, self._other_slopes(model, sequence)).items():
                 share = 1 / self._divisor(term, sequence)
                 lowest, highest = lowest + share * low, highest + share * high
             undecided += [
@@ -144,7 +147,11 @@ class _ExpectedOfBatch(Expected):
             sequence: model.gradient(loss) for (term, sequence), loss in losses.items() if term in (POLICY, _VALUE)
         }
         others = [
-            blame.Term(name, model.gradient(torch.stack([losses[name, own] for own in self._members]).sum()), 1.0)
+            blame.Term(
+                _IN_BLAME.get(name, name),
+                model.gradient(torch.stack([losses[name, own] for own in self._members]).sum()),
+                1.0,
+            )
             for name in dict.fromkeys(term for term, _ in losses if term not in (POLICY, _VALUE))
         ]
         # On policy, k1 is itself a weighting of the sequences, so a term that explains all is named first.
@@ -166,35 +173,38 @@ class ExpectedOfActor(_ExpectedOfBatch):
         log_prob = causal.chosen(distribution, sample.tokens)[places]
         fixed = self._columns(sequence, log_prob)
         return ScoredTokens(
-            distribution[places],
             log_prob,
             fixed["old_log_prob"],
             fixed["reference_log_prob"],
             fixed["advantage"],
-            fixed["weight"],
+            fixed["correction"],
+            self._recipe,
+            self._batch.policy,
+            distribution[places],
         )
 
     def _scores(self, model: Model, sequence: int) -> tuple[torch.Tensor, edges.Losses]:
-        scored, terms = self._scored(model, sequence), tokens.terms(self._recipe)
+        scored = self._scored(model, sequence)
 
         def losses_of(log_prob: torch.Tensor) -> dict[str, torch.Tensor]:
-            moved = scored._replace(log_prob=log_prob)
-            return {name: term(moved, self._recipe, self._batch.policy) for name, term in terms.items()}
+            return tokens.losses(scored._replace(log_prob=log_prob), self._batch.formulas)
 
         return scored.log_prob, losses_of
 
-    def _other_slopes(self, sequence: int, scores: torch.Tensor) -> dict[str, list[torch.Tensor]]:
+    def _other_slopes(self, model: Model, sequence: int) -> dict[str, list[torch.Tensor]]:
         """A k3 that is clamped has no slope, but for that of the ratio by which it may then be multiplied."""
-        recipe = self._recipe
-        if not (recipe.kl_beta and recipe.kl_estimator == "k3"):
+        recipe, formulas = self._recipe, self._batch.formulas
+        if not (recipe.kl_beta and recipe.kl_estimator == "k3") or KL in formulas.terms:
             return {}
-        fixed, log_prob = self._columns(sequence, scores), scores.detach()
-        gap = fixed["reference_log_prob"] - log_prob
-        k3, ratio = gap.expm1() - gap, (log_prob - fixed["old_log_prob"]).exp()
+        with torch.no_grad():
+            scored = self._scored(model, sequence)
+        gap, ratio = scored.reference_log_prob - scored.log_prob, scored.ratio
+        k3 = gap.expm1() - gap
         if not recipe.kl_by_ratio:
-            return {tokens.KL: [torch.where(k3 > _K3_CLAMP, 0.0, math.nan)]}
+            return {KL: [torch.where(k3 > _K3_CLAMP, 0.0, math.nan)]}
         clamped_last = torch.where(k3 * ratio > _K3_CLAMP, 0.0, math.nan)
-        return {tokens.KL: [clamped_last, torch.where(k3 > _K3_CLAMP, 10 * recipe.kl_beta * ratio, math.nan)]}
+        of_the_ratio = combining.weighted(10 * recipe.kl_beta * ratio, KL, scored, formulas)
+        return {KL: [clamped_last, torch.where(k3 > _K3_CLAMP, of_the_ratio, math.nan)]}
 
 
 class ExpectedOfCritic(_ExpectedOfBatch):

@@ -10,12 +10,13 @@ from trainconform.conformance.judging.batch import Batch
 from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.sequences import require_steps
 from trainconform.conformance.judging.update import ExpectedOfActor, require_actor, require_critic
+from trainconform.conformance.launch.declaring import MOVES_NOTHING, label, with_how_to_declare
 from trainconform.contract.observation import Update
 from trainconform.contract.policies import Declared, Objective
 from trainconform.contract.raised import Raised
 from trainconform.contract.recipe_launcher import RecipeSeen
 from trainconform.contract.token_recipe import TokenRecipe
-from trainconform.fixtures.engine.trial import NotReached, Remark, Violation, gathering, part
+from trainconform.fixtures.engine.trial import NotReached, Remark, Violation, holds, part
 
 # An option counts as judged only if switching it off moves the gradient by at least this many tolerances.
 _LEAST_EFFECT = 10
@@ -64,7 +65,11 @@ def _has_no_visible_effect(setting: str, batch: Batch, declared: Declared) -> bo
     """Whether the setting is on, and yet moves no step's gradient by enough to be judged."""
     if (recipe := _without(setting, batch.recipe)) == batch.recipe:
         return False
-    seen, without = batch.update.actor, Batch(replace(batch.update, recipe=recipe), declared)
+    return _trains_alike(batch, Batch(replace(batch.update, recipe=recipe), declared))
+
+
+def _trains_alike(batch: Batch, without: Batch) -> bool:
+    seen = batch.update.actor
     return all(
         ExpectedOfActor(batch, seen, step).compare(ExpectedOfActor(without, seen, step).exact).share < _LEAST_EFFECT
         for step in reversed(range(len(seen.steps)))
@@ -79,21 +84,25 @@ def _hint_for_gspo(update: Update, declared: Declared) -> str:
     if update.recipe.surrogate != "gspo" or update.recipe.aggregation == "sequence-mean":
         return ""
     policy = declared.policy(Objective).model_copy(update={"gspo_aggregation": "sequence-mean"})
-    violations: list[Violation] = []
-    # These violations are kept out of the report, since they come from a declaration that the user did not make.
-    with gathering(violations), part():
-        require_actor(Batch(update, replace(declared, policies={**declared.policies, Objective: policy})), "")
-    return "" if violations else " (it would be with --set objective.gspo_aggregation=sequence-mean)"
+    batch = Batch(update, replace(declared, policies={**declared.policies, Objective: policy}))
+    would_hold = holds(lambda: require_actor(batch, ""))
+    return " (it would be with --set objective.gspo_aggregation=sequence-mean)" * would_hold
 
 
 def require_gradients(seen: RecipeSeen, declared: Declared) -> Remark:
     batch = Batch(_update(seen), declared)
-    remarks = [require_actor(batch, f"the gradient is not the oracle's{_hint_for_gspo(batch.update, declared)}")]
+
+    def advise(violation: Violation) -> None:
+        violation.blame = with_how_to_declare(violation.blame, declared.own)
+
+    with part(amend=advise):
+        remarks = [require_actor(batch, f"the gradient is not the oracle's{_hint_for_gspo(batch.update, declared)}")]
     if batch.recipe.estimator == "gae":
         remarks.append(require_critic(batch, "the critic's gradient is not the oracle's"))
     # In a job of one step every ratio is 1, so its clip settings cannot matter.
     settings = (*_TERMS, *(_OFF_POLICY if len(batch.update.actor.steps) > 1 else ()))
     unjudged = [seen.flags[setting] for setting in settings if _has_no_visible_effect(setting, batch, declared)]
-    return closest(remarks)._replace(
-        unjudged=dict.fromkeys(unjudged, "on the tiny model it does not move the gradient")
-    )
+    for formula in (formula for formula in batch.formulas if formula.terms):
+        if _trains_alike(batch, Batch(batch.update, replace(declared, own=declared.own.without(formula)))):
+            unjudged.append(label(formula))
+    return closest(remarks)._replace(unjudged=dict.fromkeys(unjudged, MOVES_NOTHING))

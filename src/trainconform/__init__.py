@@ -1,8 +1,8 @@
 """A conformance suite for RL trainers.
 
 What an adapter needs is exported here. The other public modules are `trainconform.policies`,
-`trainconform.protocols`, `trainconform.launches`, `trainconform.adapters` and `trainconform.suite`;
-the rest is internal.
+`trainconform.protocols`, `trainconform.launches`, `trainconform.adapters`, `trainconform.objective` and
+`trainconform.suite`; the rest is internal.
 """
 
 from pathlib import Path as _Path

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
 from trainconform.conformance.judging import blame, tolerance
 from trainconform.conformance.judging.expected import Expected
+from trainconform.conformance.judging.sides import sides_taken
+from trainconform.conformance.launch.declaring import label
 from trainconform.conformance.launch.diffusion.scores import scores
 from trainconform.contract.data import Rollout
+from trainconform.contract.formulas import POLICY, Formula
 from trainconform.contract.launches import Update
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation, Step, Weights, pairs_of
+from trainconform.contract.own import Formulas
 from trainconform.contract.policies import Declared, Launch
 from trainconform.contract.recipe import Recipe
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families.base import dtype_of
 from trainconform.fixtures.engine.trial import Violation
-from trainconform.reference import objectives
+from trainconform.objective import ScoredPair
 from trainconform.reference.gradient import Score
-from trainconform.reference.objectives import POLICY
-from trainconform.reference.objectives.scored import Scored
+from trainconform.reference.objectives import pairs
+from trainconform.reference.objectives.pairs import edges
 from trainconform.reference.update import clipped_by_norm
 from trainconform.reports.figures import Figure
 
@@ -67,23 +71,18 @@ class _Oracle:
                 else scores(self._at_the_start, self._seen, self._members)
             )
 
-    def scored(self, number: int, recipe: Recipe, score: Score | None = None) -> Scored:
-        (sample, step), (log_prob, gaussian) = self._pairs[number], score or self.scores[number]
+    def scored(self, number: int, recipe: Recipe, score: Score | None = None) -> ScoredPair:
+        sample, step = self._pairs[number]
         old = self._recomputed[number].log_prob if recipe.recomputes_old_log_probs else sample.log_probs[step]
-        return Scored(log_prob, old.item(), sample.advantage, gaussian)
+        return (score or self.scores[number]).pair(old.item(), sample.advantage, recipe)
 
-    def gradient(self, recipe: Recipe, clipped: Collection[int] | None = None, term: str | None = None) -> torch.Tensor:
-        """Gives the gradient before its norm is clipped.
-
-        If `clipped` is given, exactly those pairs count as clipped.
-        """
-        unclipped, zeroed = replace(recipe, clip_range=math.inf), replace(recipe, advantage_limit=0.0)
+    def gradient(
+        self, recipe: Recipe, formulas: Formulas, held_at: Mapping[int, float], terms: Collection[str] | None = None
+    ) -> torch.Tensor:
+        """Gives the gradient before its norm is clipped. `held_at` has the log-ratios of the pairs on an edge."""
         losses = [
-            share
-            * objectives.loss(
-                self.scored(n, recipe), recipe if clipped is None else zeroed if n in clipped else unclipped, term
-            )
-            for n, share in self._members.items()
+            share * pairs.loss(edges.at_log_ratio(self.scored(number, recipe), held_at.get(number)), formulas, terms)
+            for number, share in self._members.items()
         ]
         # The division comes after the backward pass, since in fp16 the gradient of the mean would underflow.
         return self.scorer.model.gradient(torch.stack(losses).sum()) / len(losses)
@@ -116,64 +115,71 @@ class ExpectedInLaunch(Expected):
             _Oracle(seen, self.step.weights, self._members, declared, dtype)
             for dtype in (torch.float64, dtype_of(seen.recipe.precision))
         )
-        self._clipped, self._on_the_edge = self._sort_pairs()
-        self._whole = self._exactly.gradient(self._recipe)
-        if self._on_the_edge and not self.compare(self.step.gradients[0]).holds:
-            self._follow_the_trainer_on_the_edge()
+        self._formulas = declared.own.of_pairs
+        self._scored = {number: self._exactly.scored(number, self._recipe) for number in self._members}
+        self._edges = {number: edge for number in self._members if (edge := self._edge_near(number))}
+        self._sides = {number: self._scored[number].log_ratio.item() for number in self._edges}
+        """For each pair on an edge, the log-ratio at which the oracle holds it."""
+        self._whole = self._exactly.gradient(self._recipe, self._formulas, self._sides)
+        if self._edges and not self.compare(got := self.step.gradients[0]).holds and got.isfinite().all():
+            self._sides = sides_taken(got, self._whole, self._edges, self._change)
+            self._whole = self._exactly.gradient(self._recipe, self._formulas, self._sides)
+            del self._rounded
 
-    def _sort_pairs(self) -> tuple[set[int], list[int]]:
-        """Gives the clipped pairs, and those within rounding of the clip's edge, which may count either way."""
-        clipped, on_the_edge, unclipped = set(), [], replace(self._recipe, clip_range=math.inf)
-        for number in self._members:
-            sample, rounded = (in_dtype.scored(number, self._recipe) for in_dtype in (self._exactly, self._rounding))
-            noise = abs(sample.ratio.log().item() - rounded.ratio.log().item())
-            slack = self._margin.multiple * max(noise, self._margin.floor)
-            around = sample._replace(
-                log_prob=sample.log_prob.item() + torch.tensor([-slack, 0, slack], dtype=torch.float64)
-            )
-            below, at, above = (
-                objectives.loss(around, self._recipe, POLICY) != objectives.loss(around, unclipped, POLICY)
-            ).tolist()
-            if at:
-                clipped.add(number)
-            if below != above:
-                on_the_edge.append(number)
-        return clipped, on_the_edge
+    def _edge_near(self, number: int) -> edges.Edge | None:
+        """Gives the edge, such as a clip's, that lies within rounding of the pair. It may count on either side."""
+        pair, rounded = self._scored[number], self._rounding.scored(number, self._recipe)
+        noise = abs(pair.log_ratio.item() - rounded.log_ratio.item())
+        return edges.edge_within(self._margin.multiple * max(noise, self._margin.floor), pair, self._formulas)
+
+    def _held(self, number: int, pair: ScoredPair) -> ScoredPair:
+        return edges.at_log_ratio(pair, self._sides.get(number))
+
+    @cached_property
+    def _flat(self) -> set[int]:
+        """The pairs whose policy term has no gradient."""
+        return {n for n, pair in self._scored.items() if edges.is_flat(self._held(n, pair), self._formulas)}
 
     @property
     def clipped_ends(self) -> set[str]:
         """The ends of the clip range that some pair is plainly beyond."""
-        ratios = [self._exactly.scored(n, self._recipe).ratio for n in self._clipped - set(self._on_the_edge)]
-        return {"upper" if ratio > 1 else "lower" for ratio in ratios}
+        flat = (self._scored[number] for number in self._flat - self._edges.keys())
+        clipped = (pair for pair in flat if not edges.is_flat(edges.unclipped(pair), self._formulas))
+        return {"upper" if pair.ratio > 1 else "lower" for pair in clipped}
+
+    def _gradient_of(
+        self, numbers: Collection[int], loss_of: Callable[[int, ScoredPair], torch.Tensor]
+    ) -> torch.Tensor:
+        """Gives what a loss of these pairs adds to the step. They are scored afresh, so that no other is run again."""
+        scorer = self._exactly.scorer
+        total = sum(
+            self._members[number] * loss_of(number, self._exactly.scored(number, self._recipe, score))
+            for number, score in scores(scorer, self.seen, numbers).items()
+        )
+        return scorer.model.gradient(torch.as_tensor(total)) / len(self._members)
+
+    def _change(self, number: int, log_ratio: float) -> torch.Tensor:
+        """Gives what is added to the gradient if a pair on an edge is held at another log-ratio."""
+        if log_ratio == self._sides[number]:
+            return torch.zeros_like(self._whole)
+
+        def difference(number: int, pair: ScoredPair) -> torch.Tensor:
+            moved, held = edges.at_log_ratio(pair, log_ratio), self._held(number, pair)
+            return pairs.loss(moved, self._formulas) - pairs.loss(held, self._formulas)
+
+        return self._gradient_of([number], difference)
 
     def _share(self, numbers: Collection[int]) -> torch.Tensor:
         """Gives what the policy terms of these pairs add to the gradient if they are not clipped.
 
         An advantage of 0 counts as 1, so that `blame` can tell if the trainer gave such a pair any weight.
         """
-        unclipped, scorer = replace(self._recipe, clip_range=math.inf), self._exactly.scorer
-        fresh_scores = scores(scorer, self.seen, numbers)
-        samples = [self._exactly.scored(number, unclipped, fresh_scores[number]) for number in numbers]
-        losses = [
-            objectives.loss(sample._replace(advantage=sample.advantage or 1.0), unclipped, POLICY) for sample in samples
-        ]
-        total = sum(self._members[number] * loss for number, loss in zip(numbers, losses, strict=True))
-        return scorer.model.gradient(torch.as_tensor(total)) / len(self._members)
 
-    def _follow_the_trainer_on_the_edge(self) -> None:
-        """Finds by least squares which pairs on the clip's edge the trainer clipped, and expects the same."""
-        certain = self._exactly.gradient(self._recipe, self._clipped | set(self._on_the_edge))
-        shares, got = [self._share([number]) for number in self._on_the_edge], self.step.gradients[0]
-        if got.isfinite().all():
-            scale, *weights = (
-                torch.linalg.lstsq(torch.stack([certain, *shares], 1), got[:, None]).solution[:, 0].tolist()
-            )
-            left_out = {
-                number for number, weight in zip(self._on_the_edge, weights, strict=True) if weight < (scale or 1) / 2
-            }
-            self._clipped = self._clipped - set(self._on_the_edge) | left_out
-            self._whole = self._exactly.gradient(self._recipe, self._clipped)
-            del self._rounded
+        def policy_term(number: int, pair: ScoredPair) -> torch.Tensor:
+            counting = edges.released(pair, self._formulas) if number in self._flat else self._held(number, pair)
+            return pairs.loss(counting, self._formulas, [POLICY])
+
+        return self._gradient_of(numbers, policy_term)
 
     @cached_property
     def _rounded(self) -> torch.Tensor:
@@ -182,7 +188,8 @@ class ExpectedInLaunch(Expected):
         Its norm is clipped without torch's epsilon, so that the tolerance covers a trainer with that epsilon or
         without.
         """
-        return clipped_by_norm(self._rounding.gradient(self._recipe, self._clipped), self._recipe.max_grad_norm, eps=0)
+        whole = self._rounding.gradient(self._recipe, self._formulas, self._sides)
+        return clipped_by_norm(whole, self._recipe.max_grad_norm, eps=0)
 
     @property
     def exact(self) -> torch.Tensor:
@@ -195,9 +202,13 @@ class ExpectedInLaunch(Expected):
     @cached_property
     def _least_scale(self) -> float:
         """A floor for the scale of errors. The right gradient is zero if all pairs are clipped or at advantage 0."""
-        pairs = pairs_of(self.seen.samples)
-        live = [number for number in self._members if pairs[number][0].advantage]
-        return min(float(self._share(live[:1]).norm()) / 4, self._recipe.max_grad_norm) if live else 1e-6
+        live = (
+            number
+            for number, pair in self._scored.items()
+            if pair.advantage and not edges.is_flat(edges.released(pair, self._formulas), self._formulas)
+        )
+        first = next(live, None)
+        return 1e-6 if first is None else min(float(self._share([first]).norm()) / 4, self._recipe.max_grad_norm)
 
     def compare(self, gradient: torch.Tensor, against: torch.Tensor | None = None) -> tolerance.Comparison:
         return tolerance.compare(
@@ -206,12 +217,22 @@ class ExpectedInLaunch(Expected):
 
     def _without(self, setting: str) -> torch.Tensor:
         recipe = replace(self._recipe, **{setting: SWITCHED_OFF[setting]})  # type: ignore[arg-type]
-        whole = self._whole if setting == "max_grad_norm" else self._exactly.gradient(recipe)
+        # Without the recomputing the ratios are others, so that the sides which were found do not apply.
+        held_at = {} if setting == "recomputes_old_log_probs" else self._sides
+        whole = self._whole if setting == "max_grad_norm" else self._exactly.gradient(recipe, self._formulas, held_at)
         return clipped_by_norm(whole, recipe.max_grad_norm)
+
+    def differs_from(self, gradient: torch.Tensor) -> bool:
+        return self.compare(gradient).share > _LEAST_EFFECT
 
     def is_moved_by(self, setting: str) -> bool:
         """Whether the option changes this step's gradient by far more than the tolerance."""
-        return self.compare(self._without(setting)).share > _LEAST_EFFECT
+        return self.differs_from(self._without(setting))
+
+    def without_formula(self, formula: Formula) -> torch.Tensor:
+        """Gives the gradient as it would be if this term or weight were not declared."""
+        whole = self._exactly.gradient(self._recipe, self._formulas.without(formula), self._sides)
+        return clipped_by_norm(whole, self._recipe.max_grad_norm)
 
     def _units(self) -> tuple[str, dict[int, list[int]]]:
         """Gives the units that blame is fitted on, each with its pairs.
@@ -222,14 +243,15 @@ class ExpectedInLaunch(Expected):
         if len(self._members) <= _MOST_PAIRS_BLAMED:
             return "pair", {number: [number] for number in self._members}
         owners = [at for at, sample in enumerate(self.seen.samples) for _ in sample.steps or ()]
-        by_sample = defaultdict(list)
-        for number in set(self._members) - self._clipped:
+        by_sample, clipped = defaultdict(list), {number for number in self._flat if self._scored[number].advantage}
+        for number in self._members.keys() - clipped:
             by_sample[owners[number]].append(number)
         return "sample", by_sample
 
     def _other_terms(self, scale: float) -> Iterator[tuple[str, torch.Tensor, float]]:
-        for term in objectives.terms(self._recipe).keys() - {POLICY}:
-            yield f"the {term} term", scale * self._exactly.gradient(self._recipe, term=term), 1.0
+        for term in (term for term in pairs.names(self._recipe, self._formulas) if term != POLICY):
+            gradient = self._exactly.gradient(self._recipe, self._formulas, self._sides, [term])
+            yield f"the {term} term", scale * gradient, 1.0
         if self._gradient_before is not None and self._gradient_before.shape == self.exact.shape:
             yield "the gradient of the step before", self._gradient_before, 0.0
 
@@ -237,14 +259,14 @@ class ExpectedInLaunch(Expected):
         for setting in switched_on(self._recipe):
             if self.compare(gradient, against=self._without(setting)).holds:
                 return f"it is the gradient without {self._flags.get(setting, setting)}", []
+        for formula in (formula for formula in self._formulas if formula.terms):
+            if self.compare(gradient, against=self.without_formula(formula)).holds:
+                return f"it is the gradient without {label(formula)}", []
         scale = float(self.exact.norm() / self._whole.norm()) if self.is_clipped_by_norm else 1.0
-        unit, units = self._units()
-        shares = {label: scale * self._share(numbers) for label, numbers in sorted(units.items())}
-        without_gradient = self._clipped | {
-            n for n, (sample, _) in enumerate(pairs_of(self.seen.samples)) if not sample.advantage
-        }
-        right = {label: 0.0 if numbers[0] in without_gradient else 1.0 for label, numbers in units.items()}
-        fitted = blame.fit(gradient, shares, right, unit, [blame.Term(*term) for term in self._other_terms(scale)])
+        kind, units = self._units()
+        shares = {unit: scale * self._share(numbers) for unit, numbers in sorted(units.items())}
+        right = {unit: float(numbers[0] not in self._flat) for unit, numbers in units.items()}
+        fitted = blame.fit(gradient, shares, right, kind, [blame.Term(*term) for term in self._other_terms(scale)])
         return (fitted.describe(), [fitted.weights]) if fitted else ("", [])
 
 

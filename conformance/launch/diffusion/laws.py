@@ -7,6 +7,7 @@ from itertools import chain
 
 from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.tolerance import DRIFTS
+from trainconform.conformance.launch.declaring import MOVES_NOTHING, label, with_how_to_declare
 from trainconform.conformance.launch.diffusion import groups, options, own_sampler, pairs, resume
 from trainconform.conformance.launch.diffusion.gradient import ExpectedInLaunch, require_no_gradient, switched_on
 from trainconform.conformance.launch.diffusion.on_policy import FirstForwards, require_whole_texts, text_lengths
@@ -119,14 +120,16 @@ def require_first_ratios(seen: LaunchSeen) -> Remark:
 
 
 def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) -> None:
-    violation.blame = FirstForwards(run, rollout, number).first_difference() or violation.blame
+    blame = FirstForwards(run, rollout, number).first_difference() or violation.blame
+    violation.blame = with_how_to_declare(blame, run.declared.own)
     violation.line = rollout.updates[number].line
     violation.figures = [*violation.figures, pairs.picture(rollout, number)]
 
 
 def require_gradients(seen: LaunchSeen) -> Remark:
     remarks, before = [], None
-    unjudged = dict.fromkeys(switched_on(seen.exact.recipe), "on the tiny model it does not move the gradient")
+    unjudged = dict.fromkeys(switched_on(seen.exact.recipe), MOVES_NOTHING)
+    idle = [formula for formula in seen.exact.declared.own.of_pairs if formula.terms]
     native_gradient = f"the gradient in {seen.native.recipe.precision}"
     unjudged[native_gradient] = (
         "on the tiny model rounding drowns it, or a loss scaler skipped every step; fp32 was judged"
@@ -150,6 +153,7 @@ def require_gradients(seen: LaunchSeen) -> Remark:
             if run is seen.exact:
                 scale_shows |= bool(expected.exact.any()) and not expected.is_clipped_by_norm
                 clipped_ends |= expected.clipped_ends
+                idle = [formula for formula in idle if not expected.differs_from(expected.without_formula(formula))]
                 unjudged = {
                     setting: why
                     for setting, why in unjudged.items()
@@ -166,7 +170,8 @@ def require_gradients(seen: LaunchSeen) -> Remark:
         unjudged["the scale of the loss"] = "the norm of every step was clipped"
     if seen.exact.recipe.second_guidance_scale is not None and networks == {MAIN_NETWORK}:
         unjudged["second_guidance_scale"] = "no step that was drawn belongs to the second network"
-    return closest(remarks)._replace(unjudged={seen.option(setting): why for setting, why in unjudged.items()})
+    by_option = {seen.option(setting): why for setting, why in unjudged.items()}
+    return closest(remarks)._replace(unjudged=by_option | dict.fromkeys(map(label, idle), MOVES_NOTHING))
 
 
 def require_synced_weights(seen: LaunchSeen) -> None:

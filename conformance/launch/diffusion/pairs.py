@@ -87,7 +87,7 @@ def _pairs_by_sample(run: RunSeen, rollout: Round) -> dict[int, range]:
     """Gives the pairs of each sample that must be trained on. A trainer may declare that it skips advantage 0."""
     times, by_sample, first = _times_trained(rollout), {}, 0
     may_leave_out = run.declared.policy(Launch).zero_advantages == "left-out"
-    for number, sample in enumerate(with_advantages(run, rollout).samples):
+    for number, sample in enumerate((with_advantages(run, rollout) if may_leave_out else rollout.seen).samples):
         pairs = range(first, first := first + len(sample.steps or ()))
         if not may_leave_out or sample.advantage or any(times[pair] for pair in pairs):
             by_sample[number] = pairs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +11,7 @@ from trainconform.contract.data import Rollout
 from trainconform.contract.launches import Round, RunSeen
 from trainconform.contract.observation import Observation, pairs_of
 from trainconform.contract.policies import Advantages
-from trainconform.reference.advantages import advantages
+from trainconform.reference.advantages import advantages, as_declared
 from trainconform.reference.gradient import Score, Scorer
 
 
@@ -41,16 +42,23 @@ def groups(run: RunSeen, samples: Iterable[Rollout]) -> list[list[int]]:
 def with_advantages(run: RunSeen, rollout: Round) -> Observation[Rollout]:
     """Gives the rollout's observation with the advantages that the oracle computes from its rewards."""
     samples, policy = list(rollout.seen.samples), run.declared.policy(Advantages)
-    batch = [sample.reward for sample in samples]
+    batch, formula = [sample.reward for sample in samples], run.declared.own.of_pairs.advantages
     for group in groups(run, samples):
         rewards = [batch[number] for number in group]
-        # Rewards that are all equal have no spread to divide by, and teach nothing.
-        if len(set(rewards if run.recipe.baseline == "group" else batch)) > 1:
-            for number, advantage in zip(group, advantages(rewards, batch, policy, run.recipe.baseline), strict=True):
-                samples[number] = replace(samples[number], advantage=advantage)
+        if formula:
+            values = as_declared(formula, rewards, batch, policy)
+        elif len(set(rewards if run.recipe.baseline == "group" else batch)) > 1:
+            values = advantages(rewards, batch, policy, run.recipe.baseline)
+        else:
+            # Rewards that are all equal have no spread to divide by, and teach nothing.
+            continue
+        for number, advantage in zip(group, values, strict=True):
+            samples[number] = replace(samples[number], advantage=advantage)
     if run.recipe.whitens and any(values := [sample.advantage for sample in samples]):
-        whitened = advantages(values, values, policy, "batch")
+        # Where the mean is 0 but for rounding, as it is without a declared formula, an advantage of 0 stays one.
+        keeps_zeros = abs(math.fsum(values)) <= 1e-9 * math.fsum(map(abs, values))
         samples = [
-            replace(sample, advantage=sample.advantage and new) for sample, new in zip(samples, whitened, strict=True)
+            sample if keeps_zeros and not sample.advantage else replace(sample, advantage=new)
+            for sample, new in zip(samples, advantages(values, values, policy, "batch"), strict=True)
         ]
     return replace(rollout.seen, samples=samples)

@@ -9,7 +9,9 @@ from functools import partial
 from itertools import product, takewhile
 from typing import NamedTuple
 
+from trainconform.conformance.judging import blame
 from trainconform.conformance.judging.tolerance import DRIFTS
+from trainconform.conformance.launch.declaring import MOVES_NOTHING, how_to_declare, label
 from trainconform.conformance.launch.language import update
 from trainconform.conformance.launch.language.runs import (
     OWN_OBJECTIVE,
@@ -20,38 +22,30 @@ from trainconform.conformance.launch.language.runs import (
     within,
 )
 from trainconform.contract import policies
+from trainconform.contract.formulas import POLICY
 from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.lazy import torch
 from trainconform.contract.trace.language import OptionRead
 from trainconform.fixtures.engine.evidence import Deviation
-from trainconform.fixtures.engine.trial import NotCovered, Remark, Violation
+from trainconform.fixtures.engine.trial import NotCovered, Remark, Violation, flag, part
 from trainconform.fixtures.jobs import sentences
-from trainconform.fixtures.jobs.language.expected import RELATIVE_TOLERANCE, Expectation, ExpectedWeights, Objective
+from trainconform.fixtures.jobs.language.expected import (
+    RELATIVE_TOLERANCE,
+    Expectation,
+    ExpectedWeights,
+    Objective,
+    lawful_objectives,
+)
 from trainconform.fixtures.jobs.language.painting import painted
-from trainconform.reference.token_weights import Baseline
 
 # In a narrow dtype a weight can be read to a few percent, which still shows a wrong divisor.
 _NARROW_TOLERANCE = 0.25
 _PARAMETER_TOLERANCE = 2e-3
+_EXPLAINED = 1e-4
 _DECLARABLE = (
     *(("advantages.std", "population"), ("advantages.std", "none"), ("advantages.std_scope", "batch")),
     ("objective.denominator", "micro-batch"),
 )
-_BASELINES: Sequence[Baseline] = ("mean", "lower median", "median")
-
-
-def _objectives(seen: JobSeen, run: JobRun) -> Iterator[Objective]:
-    """The one that the options ask for, and then those that differ from it only where no option speaks."""
-    recipe, terms = run.options.objective, seen.declared.policy(policies.Objective)
-    assert recipe is not None
-    advantages = seen.declared.policy(policies.Advantages)
-    pools = [terms.denominator, *["step"] * (terms.denominator == "generation-batch")]
-    # k2 pulls towards the reference model as k3 does. k1 and the absolute value do not, and need an option.
-    is_open = recipe.kl_beta and not run.options.names_kl_estimator
-    recipes = [recipe, *[replace(recipe, kl_estimator="k2", kl_by_ratio=False)] * bool(is_open)]
-    for formula, baseline, eps, pool in product(recipes, _BASELINES, dict.fromkeys([advantages.eps, 1e-6]), pools):
-        scaling, counting = advantages.model_copy(update={"eps": eps}), terms.model_copy(update={"denominator": pool})
-        yield Objective(formula, scaling, counting, masks_truncated(seen, run), baseline)
 
 
 def _scales(run: JobRun) -> Iterator[list[float]]:
@@ -106,6 +100,16 @@ def _common_factor(compared: _Compared) -> str:
     return ""
 
 
+def _odd_terms(compared: _Compared) -> str:
+    """Names the terms that have a wrong factor, if that is all that is wrong."""
+    terms = [
+        blame.Term(f"the {name} term", torch.cat([one.by_term[name] for one in compared.expected]), 1.0)
+        for name in compared.expected[0].by_term
+    ]
+    fitted = blame.fit(compared.vectors()[0], {}, {}, "token", terms)
+    return fitted.describe() if fitted and fitted.odd_terms and fitted.weights.residual < _EXPLAINED else ""
+
+
 def _worst_token(run: JobRun, compared: _Compared) -> str:
     got, right = compared.vectors()
     worst = max(compared.expected, key=lambda expected: float((compared.got(expected) - expected.weights).abs().max()))
@@ -115,7 +119,7 @@ def _worst_token(run: JobRun, compared: _Compared) -> str:
     sample, weight = trained.sample, float(compared.got(worst)[at])
     if abs(weight - worst.weights[at]) <= worst.tolerance[at]:
         entropy = float(trained.entropy_weights[at])
-        return f"the entropy of {sample} weighs {entropy:.3g}, and should weigh {worst.entropy:.3g}"
+        return f"the entropy of {sample} weighs {entropy:.3g}, and should weigh {float(worst.entropy[at]):.3g}"
     assert sample.old_log_probs is not None
     ratio, token = math.exp(trained.log_probs[at] - sample.old_log_probs[at]), sample.tokens[sample.places[at]]
     about = f"{quoted(run, [token])} in {sample} (advantage {worst.advantage:.3g}, ratio {ratio:.3g})"
@@ -137,10 +141,13 @@ def _violation(seen: JobSeen, run: JobRun, compared: _Compared, advice: str) -> 
         for clause in sentences.clauses(trains)
         if run is seen.exact and clause in news and ("ratio" in clause.partition("(")[0]) != is_on_policy
     ]
-    cause = next(iter(causes), _common_factor(compared))
+    cause, authority = next(iter(causes), _common_factor(compared)), "the options"
+    if seen.declared.own.of_tokens:
+        cause = _common_factor(compared) or _odd_terms(compared) or cause
+        authority = f"the options and {seen.declared.own.file}"
     scale = max(float(right.norm()), float(got.norm()), 1e-30)
     return Violation(
-        f"step {step.number} trains another objective than the options say{f': {cause}' * bool(cause)}",
+        f"step {step.number} trains another objective than {authority} say{f': {cause}' * bool(cause)}",
         kind="gradient",
         expected=asked,
         got=trains,
@@ -179,7 +186,7 @@ def _if_it_holds(run: JobRun, objective: Objective, scales: Sequence[float]) -> 
     return held if len(held) == sum(map(_is_judged, run.steps)) else None
 
 
-def _advice(run: JobRun, objective: Objective, scales: Sequence[float]) -> str:
+def _advice(seen: JobSeen, run: JobRun, objective: Objective, scales: Sequence[float]) -> str:
     """A known library's options say all of these. For another trainer they are declared."""
     if not run.library:
         for key, value in _DECLARABLE:
@@ -188,24 +195,32 @@ def _advice(run: JobRun, objective: Objective, scales: Sequence[float]) -> str:
             if _if_it_holds(run, other, scales) is not None:
                 return f"If that is meant, declare it with --set {key}={value}"
         if len(run.samples[0].rewards) > 1 and not run.options.reward_weights:
-            return f"If its rewards are weighted, give `job.reward-weights`. {OWN_OBJECTIVE}"
-    return OWN_OBJECTIVE
+            return f"If its rewards are weighted, give `job.reward-weights`. {how_to_declare(seen.declared.own)}"
+    return how_to_declare(seen.declared.own)
 
 
-def _judge(seen: JobSeen, run: JobRun) -> tuple[Objective, list[_Compared]]:
-    """Gives the objective that holds. Else it blames the job against the one that the options ask for."""
-    choices = list(product(_objectives(seen, run), _scales(run)))
+def _judge(seen: JobSeen, run: JobRun) -> tuple[Objective, list[_Compared]] | None:
+    """Gives the objective that holds. Else it flags each step that breaks the one that the options ask for."""
+    assert run.options.objective is not None
+    choices = list(product(lawful_objectives(run, run.options.objective, seen.declared), _scales(run)))
     for objective, scales in choices:
         if (held := _if_it_holds(run, objective, scales)) is not None:
             return objective, held
-    broken = next(one for one in _compared(run, *choices[0]) if not _holds(run, one))
+    broken = [one for one in _compared(run, *choices[0]) if not _holds(run, one)]
     # An unknown option may well change the formula. A mere factor on every weight is far likelier a wrong divisor.
-    if not _common_factor(broken):
+    if not _common_factor(broken[0]):
         _give_up_beside_unknown_options(seen)
-    raise _violation(seen, run, broken, _advice(run, *choices[0]))
+    advice = _advice(seen, run, *choices[0])
+    for compared in broken:
+        with part(compared.step.number):
+            flag(_violation(seen, run, compared, advice))
+    return None
 
 
 def _give_up_beside_unknown_options(seen: JobSeen) -> None:
+    """Whoever declares formulas has said what the job trains, so a mismatch is then a failure."""
+    if seen.declared.own.of_tokens:
+        return
     unknown = list(dict.fromkeys(event.option for event in seen.exact.trace.all(OptionRead)))
     if unknown and seen.declared.policy(policies.Launch).unknown != "inert" and not _evident_fault(seen):
         why = f"it is not the oracle's, which does not know {', '.join(unknown)}; if that has no part in it"
@@ -218,7 +233,12 @@ def _evident_fault(seen: JobSeen) -> Violation | None:
         if any(fault in clause for fault in sentences.FAULTS):
             expected, line = "a clip and a KL term that hold the policy back", seen.exact.steps[0].loss_line
             return Violation(
-                clause, kind="backwards", expected=expected, got=seen.objective, blame=OWN_OBJECTIVE, line=line
+                clause,
+                kind="backwards",
+                expected=expected,
+                got=seen.objective,
+                blame=how_to_declare(seen.declared.own),
+                line=line,
             )
     return None
 
@@ -226,7 +246,7 @@ def _evident_fault(seen: JobSeen) -> Violation | None:
 def _unseen_terms(run: JobRun, objective: Objective, held: list[_Compared]) -> Iterator[tuple[str, str]]:
     """The terms that are switched on, and without which the job would have passed as well."""
     recipe, scales = objective.recipe, {compared.step.number: compared.scale for compared in held}
-    low, high = recipe.clip_bounds
+    (low, high), all_scales = recipe.clip_bounds, [scales.get(step.number, 1.0) for step in run.steps]
     without = {
         "kl_beta": replace(recipe, kl_beta=0.0),
         "clip_range": replace(recipe, clip_range=math.inf, clip_range_high=high - 1),
@@ -235,10 +255,13 @@ def _unseen_terms(run: JobRun, objective: Objective, held: list[_Compared]) -> I
     }
     is_on = {"kl_beta": recipe.kl_beta, "clip_range": math.isfinite(low), "clip_range_high": math.isfinite(high)}
     for name, other in without.items():
-        if is_on.get(name, math.isfinite(recipe.dual_clip)) and (not run.is_on_policy or name == "kl_beta"):
-            all_scales = [scales.get(step.number, 1.0) for step in run.steps]
-            if all(one.share <= 1 for one in _compared(run, objective._replace(recipe=other), all_scales)):
-                yield run.options.flag(name), "on the tiny model it does not move the gradient"
+        could_show = is_on.get(name, math.isfinite(recipe.dual_clip)) and (not run.is_on_policy or name == "kl_beta")
+        if could_show and all(one.share <= 1 for one in _compared(run, objective._replace(recipe=other), all_scales)):
+            yield run.options.flag(name), MOVES_NOTHING
+    for formula in (formula for formula in objective.formulas if formula.terms):
+        undeclared = objective._replace(formulas=objective.formulas.without(formula))
+        if all(one.share <= 1 for one in _compared(run, undeclared, all_scales)):
+            yield label(formula), MOVES_NOTHING
 
 
 def _reason_to_leave_it(seen: JobSeen) -> str:
@@ -247,22 +270,31 @@ def _reason_to_leave_it(seen: JobSeen) -> str:
         return "the job is declared to have an objective of its own"
     if policy.left_out == "any-tokens" or (policy.reference == "moving" and options.kl_beta):
         return "the job is declared to leave tokens out or to move its reference model, in a way that no option gives"
-    return "" if options.objective else options.no_objective_because
+    if not (seen.exact.library and options.no_objective_because):
+        return "" if options.objective else options.no_objective_because
+    # The library has a loss that the oracle lacks, and any objective here is the one that the settings state.
+    if options.objective and POLICY in seen.declared.own.of_tokens.terms:
+        return ""
+    remedy = 'to have it judged, declare a @term("policy") and give `job.options.aggregation`'
+    return f"{options.no_objective_because}; {remedy}"
 
 
 def require_gradients(seen: JobSeen) -> Remark:
+    formulas = seen.declared.own.of_tokens
     if reason := _reason_to_leave_it(seen):
-        if not has_own_objective(seen) and (fault := _evident_fault(seen)):
+        if not (has_own_objective(seen) or formulas.changed_terms) and (fault := _evident_fault(seen)):
             with within(seen, seen.exact):
                 raise fault
         raise NotCovered({"the gradient": reason})
     unjudged, share = dict[str, str](), 0.0
     for run in finished(seen):
         with within(seen, run):
-            objective, held = _judge(seen, run)
+            holding = _judge(seen, run)
             for step in run.steps if run.is_exact and not run.options.further_terms else ():
-                _require_no_other_terms(seen, step)
-            if run is seen.exact:
+                with part(step.number):
+                    _require_no_other_terms(seen, step)
+            if holding and run is seen.exact:
+                objective, held = holding
                 share = max((compared.share for compared in held), default=0.0)
                 unjudged |= dict(_unseen_terms(run, objective, held))
                 if objective.baseline != "mean":

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from trainconform.conformance.launch.language.prompts import data_rows, rows_of
-from trainconform.conformance.launch.language.runs import finished, has_own_objective, within
+from trainconform.conformance.launch.language.runs import declared_weights, finished, has_own_objective, within
 from trainconform.contract.errors import shortened
+from trainconform.contract.formulas import KL
 from trainconform.contract.language_job import JobRun, JobSeen, Sample, Step, Trained
 from trainconform.contract.trace.language import Rewarded
 from trainconform.fixtures.engine.trial import Remark, Violation
@@ -121,7 +122,18 @@ def _push_despite_kl(run: JobRun, trained: Trained, group: Sequence[Sample], sta
     return float(trained.weights[agrees].mean())
 
 
-def _require_directions(seen: JobSeen, run: JobRun, step: Step) -> None:
+def _is_declared_otherwise(seen: JobSeen, run: JobRun, step: Step, trained: Trained, standing: int) -> bool:
+    """Whether the user's formulas push some token of the sample against its reward, the suite's KL term aside."""
+    if (expected := declared_weights(seen, run, step).get(trained)) is None:
+        return False
+    declared_terms = seen.declared.own.of_tokens.terms
+    pushes = [push for term, push in expected.by_term.items() if term != KL or term in declared_terms]
+    return bool((standing * sum(pushes, 0 * expected.weights) < 0).any())
+
+
+def _require_directions(seen: JobSeen, run: JobRun, step: Step) -> bool:
+    """Gives whether some sample is pushed against its reward because the user's formulas say so."""
+    is_excused = False
     has_kl = run.options.kl_beta if run.options.kl_beta is not None else bool(run.untracked_rows)
     usual = statistics.fmean([float(trained.weights.abs().mean()) for trained in step.trained] or [0])
     for group in _peers(run):
@@ -134,6 +146,9 @@ def _require_directions(seen: JobSeen, run: JobRun, step: Step) -> None:
             else:
                 push, least = float(trained.weights.mean()), _NO_WEIGHT * usual
             if standing * push < -least:
+                if _is_declared_otherwise(seen, run, step, trained, standing):
+                    is_excused = True
+                    continue
                 rewards = ", ".join(f"{other.reward:.2f}" for other in group if other.reward is not None)
                 better, up, down = ("better", "up", "down") if standing > 0 else ("worse", "down", "up")
                 raise Violation(
@@ -145,16 +160,19 @@ def _require_directions(seen: JobSeen, run: JobRun, step: Step) -> None:
                     line=trained.loss_line,
                     figures=[painted(run, step, first=trained)],
                 )
+    return is_excused
 
 
 def require_rewards(seen: JobSeen) -> Remark:
-    derived: set[str] = set()
+    derived, is_excused = set[str](), False
     for run in finished(seen):
         with within(seen, run):
             derived |= _require_own_arguments(run)
         for step in run.steps[: 1 if has_own_objective(seen) else None]:
             with within(seen, run, step.number):
-                _require_directions(seen, run, step)
+                is_excused |= _require_directions(seen, run, step)
     why = "it is no value of a data set that the suite has seen, so only its agreement within a group was judged"
     unjudged = {f"the rewards' `{name}`": why for name in sorted(derived)}
+    if is_excused:
+        unjudged["the direction of some samples"] = f"{seen.declared.own.file} pushes them against their rewards"
     return Remark(0, "every reward reaches its sample", unjudged=unjudged)

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from trainconform.contract.errors import shortened
-from trainconform.contract.language_job import JobRun, JobSeen
+from trainconform.contract.language_job import JobRun, JobSeen, Step, Trained
 from trainconform.contract.policies import Launch
+from trainconform.contract.token_recipe import TokenRecipe
 from trainconform.fixtures.engine.trial import NotReached, Violation, part
+from trainconform.fixtures.jobs.language import expected
 
 OWN_OBJECTIVE = "If that is meant, declare it with --set launch.unknown=own-objective"
 _MOST_CHARACTERS = 80
@@ -28,7 +30,18 @@ def has_own_objective(seen: JobSeen) -> bool:
 
 
 def masks_truncated(seen: JobSeen, run: JobRun) -> bool:
-    return bool(run.options.masks_truncated) or seen.declared.policy(Launch).left_out == "truncated-samples"
+    return expected.masks_truncated(run, seen.declared)
+
+
+def declared_weights(seen: JobSeen, run: JobRun, step: Step) -> dict[Trained, expected.ExpectedWeights]:
+    """Gives the weights of the user's formulas, or nothing if there are none.
+
+    The trace laws ask before they blame a job. They need only signs and zeros, which no aggregation changes.
+    """
+    if not seen.declared.own.of_tokens:
+        return {}
+    objective = next(expected.lawful_objectives(run, run.options.objective or TokenRecipe(), seen.declared))
+    return {weights.trained: weights for weights in expected.Expectation(run, objective).of_step(step)}
 
 
 def quoted(run: JobRun, tokens: Sequence[int]) -> str:

@@ -7,6 +7,7 @@ from collections import Counter
 
 from trainconform.conformance.launch.language.runs import (
     OWN_OBJECTIVE,
+    declared_weights,
     finished,
     has_own_objective,
     masks_truncated,
@@ -85,6 +86,17 @@ def _left_out(run: JobRun, trained: Trained, missing: list[int]) -> tuple[str, s
     return ("first-token", "the first token gets") if missing == [0] else ("tokens", "sampled tokens get")
 
 
+def _weightless_by_declaration(seen: JobSeen, run: JobRun, step: Step, trained: Trained) -> set[int]:
+    """Gives the tokens to which the user's formulas give no weight, or too little to be told from none."""
+    if not (expected := declared_weights(seen, run, step)):
+        return set()
+    largest = max(float(other.weights.abs().max()) for other in expected.values())
+    # Where no option gives the aggregation, the job's samples may differ in weight from these by their lengths.
+    longest = 1 if run.options.objective else max(len(other.sample.places) for other in expected)
+    least = expected[trained].tolerance + 2 * _NO_WEIGHT * largest * longest
+    return set((expected[trained].weights.abs() <= least).nonzero().flatten().tolist())
+
+
 def _require_all_tokens(seen: JobSeen, run: JobRun, step: Step, groups: dict[Sample, list[Sample]]) -> None:
     for trained in filter(step.is_on_policy, step.trained):
         sample, is_missing = trained.sample, _without_weight(step, trained, run.precision)
@@ -101,6 +113,8 @@ def _require_all_tokens(seen: JobSeen, run: JobRun, step: Step, groups: dict[Sam
             continue
         is_excused = _may_have_no_advantage(sample, groups[sample]) or (has_own_objective(seen) and is_missing.all())
         if missing and not is_excused:
+            missing = sorted(set(missing) - _weightless_by_declaration(seen, run, step, trained))
+        if missing and not is_excused:
             kind, words = _left_out(run, trained, missing)
             value = "truncated-samples" if kind == "truncated" else "any-tokens"
             raise Violation(
@@ -114,9 +128,11 @@ def _require_all_tokens(seen: JobSeen, run: JobRun, step: Step, groups: dict[Sam
             )
 
 
-def _require_the_sampled_labels(run: JobRun, step: Step) -> None:
+def _require_the_sampled_labels(seen: JobSeen, run: JobRun, step: Step) -> None:
     for trained in step.trained:
         if trained.unexplained > _MOST_UNEXPLAINED and not _without_weight(step, trained, run.precision).all():
+            # A declared term of the whole distribution would explain this. It raises here, and the job is not blamed.
+            declared_weights(seen, run, step)
             raise Violation(
                 "the gradient raises the probability of other tokens than were sampled",
                 kind="other-labels",
@@ -141,7 +157,7 @@ def require_same_tokens(seen: JobSeen) -> Remark:
                         violation.figures = [painted(run, step)]
                         raise violation
                 if not (step.number or has_own_objective(seen)):
-                    _require_the_sampled_labels(run, step)
+                    _require_the_sampled_labels(seen, run, step)
                 if not (drops_tokens or clips_by_chance):
                     _require_all_tokens(seen, run, step, groups)
         with within(seen, run):

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from trainconform.contract import policies
+from trainconform.contract.formulas import ENTROPY, KL, POLICY
 from trainconform.contract.lazy import torch
-from trainconform.contract.token_recipe import TokenRecipe
-from trainconform.reference.objectives import POLICY
+from trainconform.contract.own import Formulas
+from trainconform.objective import ScoredTokens
+from trainconform.reference.objectives import combining
 from trainconform.reference.objectives.tokens import entropy, kl, surrogate
-from trainconform.reference.objectives.tokens.scored import ScoredTokens
 
-Term = Callable[[ScoredTokens, TokenRecipe, policies.Objective], "torch.Tensor"]
-KL, ENTROPY = "KL", "the entropy bonus"
+OURS = {term.terms[0]: term for term in (surrogate.loss, kl.loss, entropy.loss)}
 
 
-def terms(recipe: TokenRecipe) -> dict[str, Term]:
-    """Those that are switched on, by the name that blame gives them."""
-    on: dict[str, Term] = {POLICY: surrogate.loss}
-    if recipe.kl_beta:
-        on[KL] = kl.loss
-    if recipe.entropy_bonus:
-        on[ENTROPY] = entropy.loss
-    return on
+def losses(tokens: ScoredTokens, formulas: Formulas) -> dict[str, torch.Tensor]:
+    """Of the terms that count, by the name that blame gives them."""
+    is_on = {POLICY: True, KL: tokens.options.kl_beta, ENTROPY: tokens.options.entropy_bonus}
+    return combining.losses(tokens, {name: term for name, term in OURS.items() if is_on[name]}, formulas)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from trainconform.contract import policies
 from trainconform.contract.lazy import torch
-from trainconform.contract.token_recipe import TokenRecipe
-from trainconform.reference.objectives.tokens.scored import ScoredTokens
+from trainconform.objective import ScoredTokens, term
 
 
-def loss(tokens: ScoredTokens, recipe: TokenRecipe, policy: policies.Objective) -> torch.Tensor:
+@term("entropy")
+def loss(tokens: ScoredTokens) -> torch.Tensor:
     """−c·H"""
-    return recipe.entropy_bonus * (tokens.distribution.exp() * tokens.distribution).sum(-1)
+    return tokens.options.entropy_bonus * (tokens.distribution.exp() * tokens.distribution).sum(-1)

@@ -45,6 +45,10 @@ class SeamMoved(CannotRun):
     """The adapter's, in which it showed."""
 
 
+class BadFormula(Exception):
+    """The user's file of formulas is wrong. The laws that need it are an `error`, and the trainer is not blamed."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """A message about a mistyped name, with the nearest right one."""
     names = list(known)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from trainconform.contract.own import NOTHING_OWN, Own
 from trainconform.contract.recipe import DEFAULT_FAMILY
 
 
@@ -194,6 +195,8 @@ class Declared:
     mode: str
     policies: Mapping[type[Policy], Any]
     optional_methods: frozenset[str] = frozenset()
+    own: Own = NOTHING_OWN
+    """The user's own formulas and laws."""
 
     def policy(self, kind: type[SomePolicy]) -> SomePolicy:
         policy: SomePolicy = self.policies[kind]

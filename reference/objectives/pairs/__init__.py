@@ -1,0 +1,29 @@
+"""The loss terms of a diffusion model. Each gives one loss for one pair."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from trainconform.contract.formulas import KL, Formula
+from trainconform.contract.lazy import torch
+from trainconform.contract.own import Formulas
+from trainconform.contract.recipe import Objective
+from trainconform.objective import ScoredPair
+from trainconform.reference.objectives import combining
+from trainconform.reference.objectives.pairs import clipped, kl
+
+OURS = {term.terms[0]: term for term in (clipped.loss, kl.loss)}
+
+
+def _switched_on(options: Objective) -> dict[str, Formula]:
+    return {name: term for name, term in OURS.items() if name != KL or options.kl_beta}
+
+
+def names(options: Objective, formulas: Formulas) -> list[str]:
+    """Of the terms that count, as blame gives them."""
+    return list(_switched_on(options) | formulas.terms)
+
+
+def loss(pair: ScoredPair, formulas: Formulas, only: Collection[str] | None = None) -> torch.Tensor:
+    first, *rest = combining.losses(pair, _switched_on(pair.options), formulas, only).values()
+    return sum(rest, first)

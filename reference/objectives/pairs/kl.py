@@ -1,0 +1,18 @@
+"""The KL divergence from the base model's step. Both are Gaussians of one variance, so only the means count."""
+
+from __future__ import annotations
+
+from trainconform.contract.lazy import torch
+from trainconform.objective import ScoredPair, term
+
+
+@term("KL")
+def loss(pair: ScoredPair) -> torch.Tensor:
+    """β·(μ − μ_base)² / 2d², averaged over the elements."""
+    options = pair.options
+    gap = (pair.mean - pair.base_mean()) / (pair.velocity_slope if options.kl_of == "velocity" else 1)
+    distance = options.kl_beta * gap.square().mean()
+    if options.kl_variance == "none":
+        return distance
+    variance = pair.std.square() / (pair.sigma - pair.next_sigma if options.kl_variance == "rate" else 1)
+    return distance / (2 * variance)

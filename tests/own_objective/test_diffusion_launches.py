@@ -1,0 +1,81 @@
+"""A diffusion launch whose objective is changed on purpose."""
+
+import shutil
+
+import pytest
+
+from tests.commands import checkout_to_launch, trainconform
+from tests.forks import Fork, edit_fork, write_fork
+from tests.own_objective import BY_TIMESTEP, MEDIAN, declared, edit, named_in_the_settings
+from tests.own_objective.test_seams import PPO, TO_THE_MEDIAN, WEIGHTED
+from trainconform.fixtures.engine.examination import Examination
+from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.probes.launch import LAUNCHES
+
+SHRINKAGE = """
+@term("policy")
+def with_a_clip_of_its_own(pair):
+    advantage = pair.advantage.clamp(-pair.options.advantage_limit, pair.options.advantage_limit)
+    return -advantage * pair.ratio.clamp(max=1.0)
+
+@term("shrinkage")
+def shrinkage(pair):
+    return 0.01 * pair.mean.square().mean()
+"""
+
+
+def launched(folder, objective):
+    options = Options(may_fork=True, objective=objective)
+    sweep = Examination(Fork(folder), options, selected=["launch.gradient"]).sweep(LAUNCHES, "cpu")
+    (launch,), (tally,) = sweep.launches, sweep.tallies
+    return launch, tally.finding and tally.finding.witness
+
+
+def test_a_weight_and_a_baseline_fail_until_they_are_declared_and_then_hide_no_flipped_kl(tmp_path):
+    write_fork(tmp_path, WEIGHTED, TO_THE_MEDIAN)
+    assert 'add objective = "FILE.py" to the settings' in launched(tmp_path, None)[1].blame
+    launch, failure = launched(tmp_path, objective := declared(tmp_path, BY_TIMESTEP, MEDIAN))
+    assert launch.outcome == "passed", failure
+    assert "the advantages are `median_baseline`, as declared in objective.py" in launch.objective
+    assert launch.objective.endswith("the policy term is weighted by `by_timestep`, as declared in objective.py.")
+    edit_fork(tmp_path, ("loop", "losses + kl_beta", "losses - kl_beta"))
+    assert "the KL term weighs -1.00" in launched(tmp_path, objective)[1].blame
+
+
+def test_every_pair_may_lie_on_a_declared_edge_and_blame_names_an_added_term(tmp_path):
+    changed = (
+        "    losses = -advantage * ratio.clamp(max=1.0)\n"
+        "    losses = losses + 0.01 * sde._transition(step)[0].square().flatten(1).mean(1)\n"
+    )
+    write_fork(tmp_path, ("loop", PPO, changed))
+    launch, failure = launched(tmp_path, objective := declared(tmp_path, SHRINKAGE))
+    assert launch.outcome == "passed", failure
+    edit_fork(tmp_path, ("loop", "+ 0.01 *", "+ 0.02 *"))
+    assert "the shrinkage term weighs 2.00" in launched(tmp_path, objective)[1].blame
+
+
+FLOW_GRPO = {
+    "weight": (
+        BY_TIMESTEP,
+        "scripts/train_sd3.py",
+        "torch.mean(torch.maximum(unclipped_loss, clipped_loss))",
+        'torch.mean(2 * sample["timesteps"][:, j] / 1000 * torch.maximum(unclipped_loss, clipped_loss))',
+    ),
+    "median": (MEDIAN, "flow_grpo/stat_tracking.py", "mean = np.mean(self.stats", "mean = np.median(self.stats"),
+}
+
+
+@pytest.mark.parametrize("change", FLOW_GRPO)
+def test_a_fork_of_flow_grpo_is_conformant_once_it_declares_its_change(change, tmp_path):
+    formula, file, *replacement = FLOW_GRPO[change]
+    unwanted = shutil.ignore_patterns("dataset", ".git")
+    fork = shutil.copytree(checkout_to_launch("flow_grpo-a482878"), tmp_path / "fork", ignore=unwanted)
+    edit(fork / file, replacement)
+    named_in_the_settings(fork, formula)
+    run = "run", "--source", fork, "--launch", "scripts/multi_node/sd3/main.sh", "-n", "1"
+    done = trainconform(*run, cwd=tmp_path)
+    assert done.status == 0 and {"launch.gradient", "advantages.oracle"} <= done.ids("passed"), done
+    assert "as declared in objective.py" in done.report["launches"][0]["objective"]
+    edit(fork / "scripts/train_sd3.py", ("policy_loss + config.train.beta", "policy_loss - config.train.beta"))
+    done = trainconform(*run, "--select", "launch", cwd=tmp_path)
+    assert done.ids("failed") == {"launch.gradient"} and "the KL term weighs -1.00" in done.out, done
