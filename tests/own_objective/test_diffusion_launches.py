@@ -8,6 +8,7 @@ from tests.commands import checkout_to_launch, trainconform
 from tests.forks import Fork, edit_fork, write_fork
 from tests.own_objective import BY_TIMESTEP, MEDIAN, declared, edit, named_in_the_settings
 from tests.own_objective.test_seams import PPO, TO_THE_MEDIAN, WEIGHTED
+from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.probes.launch import LAUNCHES
@@ -26,26 +27,26 @@ def shrinkage(pair):
 
 def launched(folder, objective):
     options = Options(may_fork=True, objective=objective)
-    sweep = Examination(Fork(folder), options, selected=["launch.gradient"]).sweep(LAUNCHES, "cpu")
+    sweep = Examination(Fork(folder), options, selected=[all_laws()["launch.gradient"].id]).sweep(LAUNCHES, "cpu")
     (launch,), (tally,) = sweep.launches, sweep.tallies
     return launch, tally.finding and tally.finding.witness
 
 
-def test_a_weight_and_a_baseline_fail_until_they_are_declared_and_then_hide_no_flipped_kl(tmp_path):
+def test_a_declared_weight_and_baseline_pass_and_hide_no_flipped_kl(tmp_path):
     write_fork(tmp_path, WEIGHTED, TO_THE_MEDIAN)
-    assert 'add objective = "FILE.py" to the settings' in launched(tmp_path, None)[1].blame
     launch, failure = launched(tmp_path, objective := declared(tmp_path, BY_TIMESTEP, MEDIAN))
     assert launch.outcome == "passed", failure
     assert "the advantages are `median_baseline`, as declared in objective.py" in launch.objective
     assert launch.objective.endswith("the policy term is weighted by `by_timestep`, as declared in objective.py.")
     edit_fork(tmp_path, ("loop", "losses + kl_beta", "losses - kl_beta"))
-    assert "the KL term weighs -1.00" in launched(tmp_path, objective)[1].blame
+    blame = launched(tmp_path, objective)[1].blame
+    assert "the KL term weighs -1.00" in blame and "If that is meant, declare it in objective.py" in blame
 
 
 def test_every_pair_may_lie_on_a_declared_edge_and_blame_names_an_added_term(tmp_path):
     changed = (
         "    losses = -advantage * ratio.clamp(max=1.0)\n"
-        "    losses = losses + 0.01 * sde._transition(step)[0].square().flatten(1).mean(1)\n"
+        "    losses = losses + 0.01 * sde._next_latent(step).mean.square().flatten(1).mean(1)\n"
     )
     write_fork(tmp_path, ("loop", PPO, changed))
     launch, failure = launched(tmp_path, objective := declared(tmp_path, SHRINKAGE))
@@ -66,7 +67,7 @@ FLOW_GRPO = {
 
 
 @pytest.mark.parametrize("change", FLOW_GRPO)
-def test_a_fork_of_flow_grpo_is_conformant_once_it_declares_its_change(change, tmp_path):
+def test_a_fork_of_flow_grpo_has_no_new_failure_once_it_declares_its_change(change, tmp_path):
     formula, file, *replacement = FLOW_GRPO[change]
     unwanted = shutil.ignore_patterns("dataset", ".git")
     fork = shutil.copytree(checkout_to_launch("flow_grpo-a482878"), tmp_path / "fork", ignore=unwanted)
@@ -74,8 +75,13 @@ def test_a_fork_of_flow_grpo_is_conformant_once_it_declares_its_change(change, t
     named_in_the_settings(fork, formula)
     run = "run", "--source", fork, "--launch", "scripts/multi_node/sd3/main.sh", "-n", "1"
     done = trainconform(*run, cwd=tmp_path)
-    assert done.status == 0 and {"launch.gradient", "advantages.oracle"} <= done.ids("passed"), done
+    # Upstream's own sampler of prompts breaks this law.
+    assert done.ids("failed") | done.ids("error") == {"prompts.guards"}, done
+    assert {"launch.gradient", "advantages.oracle"} <= done.ids("passed"), done
     assert "as declared in objective.py" in done.report["launches"][0]["objective"]
     edit(fork / "scripts/train_sd3.py", ("policy_loss + config.train.beta", "policy_loss - config.train.beta"))
     done = trainconform(*run, "--select", "launch", cwd=tmp_path)
-    assert done.ids("failed") == {"launch.gradient"} and "the KL term weighs -1.00" in done.out, done
+    assert (
+        done.ids("failed") == {"launch.gradient"}
+        and "the KL term weighs -1." in done.checks["launch.gradient"]["failure"]["blame"]
+    ), done

@@ -1,16 +1,22 @@
 """A language job whose objective is changed on purpose."""
 
 import shutil
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import pytest
 
-from tests.commands import ROOT, trainconform
-from tests.own_objective import declared, edit, named_in_the_settings
+from tests.commands import ROOT
+from tests.own_objective import declared, edit
 from tests.test_language_model_adapters import installed
 from trainconform.conformance import all_laws
+from trainconform.conformance.launch.language import gradient, rewards, tokens
+from trainconform.contract.errors import BadFormula
 from trainconform.fixtures.adapters.job import Job
 from trainconform.fixtures.engine.examination import Examination
+from trainconform.fixtures.engine.own_file import load_own
 from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.engine.trial import NotCovered, Violation, gathering
 from trainconform.fixtures.probes.launch import LAUNCHES
 from trainconform.runner.settings import settings_in
 
@@ -43,58 +49,94 @@ def sapo(tokens):
 """
 
 
-@pytest.fixture
-def loop(tmp_path):
+class Judged(NamedTuple):
+    launch: Any
+    seen: Any
+    """A job takes long to run, so what was seen of it is judged again under other formulas."""
+
+
+def judged(project, launch, formulas):
+    job, seen, real = settings_in(project).load().job, [], gradient.require_gradients
+    options = Options(launches=[launch], job=job, objective=declared(project, formulas), timeout=400)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(gradient, "require_gradients", lambda given: seen.append(given) or real(given))
+        (result,) = Examination(Job(project), options, selected=all_laws()).sweep(LAUNCHES, "cpu").launches
+    return Judged(result, seen[0])
+
+
+def under(seen, folder, formulas):
+    return replace(seen, declared=replace(seen.declared, own=load_own(formulas and declared(folder, formulas))))
+
+
+def judged_loop(folder, *mistakes):
     installed("trl")
     from tests.small_files import text_files
 
-    folder = shutil.copytree(ROOT / "examples/grpo_loop", tmp_path / "project")
-    text_files(folder / "model")
-    edit(folder / "train.py", *CHANGES)
-    edit(folder / "trainconform.toml", ("train.py:reward", "__main__:reward"))
-    return folder
+    project = shutil.copytree(ROOT / "examples/grpo_loop", folder / "project")
+    text_files(project / "model")
+    edit(project / "train.py", *CHANGES, *mistakes)
+    edit(project / "trainconform.toml", ("save =", "# save ="), ("resume =", "# resume ="))
+    return judged(project, "torchrun --nproc-per-node 2 train.py --model model", FORMULAS)
 
 
-def judged(project, objective, *scripts, **options):
-    launches = [f"torchrun --nproc-per-node 2 {script} --model model" for script in scripts]
-    options = Options(launches=launches, job=settings_in(project).load().job, objective=objective, **options)
-    laws = all_laws().keys() - {"launch.resume"}
-    return Examination(Job(project), options, selected=laws).sweep(LAUNCHES, "cpu")
+@pytest.fixture(scope="module")
+def loop(tmp_path_factory):
+    return judged_loop(tmp_path_factory.mktemp("loop"))
 
 
-def failures(sweep, law):
-    return [finding.witness for tally in sweep.tallies if tally.law == law for finding in tally.findings]
-
-
-def test_declared_formulas_pass_every_law_and_hide_no_other_mistake(loop):
-    mistakes = {"kl.py": ("args.beta * kl", "-args.beta * kl"), "anchor.py": ("+ 0.1 *", "+ 0.2 *")}
-    mistakes["end.py"] = "ends.cumsum(1) - ends == 0", "ends.cumsum(1) == 0"
-    for name, mistake in mistakes.items():
-        edit(shutil.copy(loop / "train.py", loop / name), mistake)
-    sweep = judged(loop, declared(loop, FORMULAS), "train.py", *mistakes, timeout=400)
-    honest, flipped, _, without_the_end = sweep.launches
-    assert honest.outcome == "passed" and not honest.not_covered, failures(sweep, "launch.gradient")
+def test_declared_formulas_pass_every_law_and_are_named_in_the_sentence(loop):
+    assert (loop.launch.outcome, loop.launch.not_covered) == ("passed", ["launch.resume"])
     for words in ("advantages are `from_the_best`", "anchor term is `anchor`", "weighted by `rising`"):
-        assert f"{words}, as declared in objective.py" in honest.objective
-    assert flipped.reason == "it breaks launch.gradient" and "pushes away from the reference" in flipped.objective
-    summaries = " ".join(failure.summary for failure in failures(sweep, "launch.gradient"))
-    assert "the KL term weighs -1.00" in summaries and "the anchor term weighs 2.00" in summaries
-    assert "launch.same-tokens" in without_the_end.reason
+        assert f"{words}, as declared in objective.py" in loop.launch.objective
+
+
+def test_a_flipped_kl_beside_them_fails(tmp_path):
+    launch, seen = judged_loop(tmp_path, ("args.beta * kl", "-args.beta * kl"))
+    assert launch.reason == "it breaks launch.gradient" and "pushes away from the reference" in launch.objective
+    with pytest.raises(Violation, match=r"the KL term weighs -1\.00"):
+        gradient.require_gradients(seen)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "require", "words"),
+    [
+        ("0.1 *", "0.05 *", gradient.require_gradients, "the anchor term weighs 2.00"),
+        (") / 4", ") / 4.04", gradient.require_gradients, "times what it should"),
+        (") / 4", ") / 4 + 1", tokens.require_same_tokens, "the first token gets no gradient"),
+        ("return rewards -", "return -rewards.max() + 2 * rewards -", gradient.require_gradients, "another objective"),
+    ],
+)
+def test_the_job_is_held_to_just_what_is_declared(old, new, require, words, loop, tmp_path):
+    with pytest.raises(Violation, match=words):
+        require(under(loop.seen, tmp_path, FORMULAS.replace(old, new)))
+
+
+def test_a_direction_against_the_rewards_is_accepted_only_where_it_is_declared(loop, tmp_path):
+    samples = loop.seen.exact.samples + loop.seen.native.samples
+    with pytest.MonkeyPatch.context() as patched:
+        for sample in samples:
+            patched.setattr(sample, "reward", -sample.reward)
+        with pytest.raises(Violation, match="than its group is pushed"):
+            rewards.require_rewards(under(loop.seen, tmp_path, FORMULAS))
+        (other := tmp_path / "other").mkdir()
+        costs = FORMULAS.replace("    return rewards -", "    rewards = -rewards\n    return rewards -")
+        assert "the direction of some samples" in rewards.require_rewards(under(loop.seen, other, costs)).unjudged
 
 
 def test_undeclared_each_broken_step_is_flagged_and_says_how_to_declare(loop):
-    sweep = judged(loop, None, "train.py", surveyed=["launch.gradient"], timeout=400)
-    broken = failures(sweep, "launch.gradient")
-    assert {failure.summary.split()[1] for failure in broken} == set("012345")
-    assert all('add objective = "FILE.py" to the settings' in failure.blame for failure in broken)
+    with gathering(broken := []):
+        gradient.require_gradients(under(loop.seen, None, None))
+    assert [violation.place for violation in broken] == [
+        (run, step) for run, steps in enumerate([6, 4]) for step in range(steps)
+    ]
+    assert all('add objective = "FILE.py" to the settings' in violation.blame for violation in broken)
 
 
-def test_a_formula_that_raises_is_an_error_and_nothing_is_blamed_on_the_job(loop):
-    formula = '@term("spread")\ndef spread(tokens):\n    return tokens.distribution.var(1)\n'
-    sweep = judged(loop, declared(loop, formula), "train.py", timeout=400)
-    (launch,) = sweep.launches
-    assert launch.outcome == "error" and launch.reason.startswith("objective.py:5: the formula `spread` raised")
-    assert "launch.on-policy" in launch.held and "launch.gradient" not in launch.held
+def test_a_formula_that_raises_is_named_and_the_job_is_not_blamed(loop, tmp_path):
+    seen = under(loop.seen, tmp_path, '@term("spread")\ndef spread(tokens):\n    return tokens.distribution.var(1)\n')
+    for require in (gradient.require_gradients, tokens.require_same_tokens):
+        with pytest.raises(BadFormula, match=r"objective\.py:5: the formula `spread` raised"):
+            require(seen)
 
 
 def test_a_declared_policy_term_gives_the_oracle_back_for_a_loss_that_it_lacks(tmp_path):
@@ -103,11 +145,10 @@ def test_a_declared_policy_term_gives_the_oracle_back_for_a_loss_that_it_lacks(t
 
     project = lay_out(tmp_path / "project")
     (project / "trainconform.toml").write_text('job.options = {aggregation = "sequence-mean", kl-by-ratio = true}')
-    named_in_the_settings(project, SAPO)
-    launch = "--launch=train.py GRPOTrainer loss_type=sapo num_iterations=2 beta=0.04"
-    launches = launch, f"{launch} sapo_temperature_neg=1.2"
-    done = trainconform("run", "--source", project, "--timeout=400", *launches, cwd=tmp_path)
-    honest, other = done.report["launches"]
-    assert (honest["outcome"], honest["not_covered"]) == ("passed", []), done
-    assert "the policy term is `sapo`, as declared in objective.py" in honest["objective"]
-    assert other["reason"] == "it breaks launch.gradient" and "declared" not in other["objective"]
+    launch, seen = judged(project, "train.py GRPOTrainer loss_type=sapo num_iterations=2 beta=0.04", SAPO)
+    assert (launch.outcome, launch.not_covered) == ("passed", [])
+    assert "the policy term is `sapo`, as declared in objective.py" in launch.objective
+    with pytest.raises(Violation):
+        gradient.require_gradients(under(seen, tmp_path, SAPO.replace("1.05", "1.1")))
+    with pytest.raises(NotCovered):
+        gradient.require_gradients(under(seen, None, None))

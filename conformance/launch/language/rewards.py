@@ -123,16 +123,15 @@ def _push_despite_kl(run: JobRun, trained: Trained, group: Sequence[Sample], sta
 
 
 def _is_declared_otherwise(seen: JobSeen, run: JobRun, step: Step, trained: Trained, standing: int) -> bool:
-    """Whether the user's formulas push some token of the sample against its reward, the suite's KL term aside."""
+    """Whether the user's formulas push some token of the sample against its reward, or more weakly than its KL term."""
     if (expected := declared_weights(seen, run, step).get(trained)) is None:
         return False
-    declared_terms = seen.declared.own.of_tokens.terms
-    pushes = [push for term, push in expected.by_term.items() if term != KL or term in declared_terms]
-    return bool((standing * sum(pushes, 0 * expected.weights) < 0).any())
+    kl = expected.by_term.get(KL, 0 * expected.weights)
+    return bool((standing * (expected.weights - kl) < kl.abs()).any())
 
 
 def _require_directions(seen: JobSeen, run: JobRun, step: Step) -> bool:
-    """Gives whether some sample is pushed against its reward because the user's formulas say so."""
+    """Gives whether some sample is pushed against its reward where the user's formulas allow that."""
     is_excused = False
     has_kl = run.options.kl_beta if run.options.kl_beta is not None else bool(run.untracked_rows)
     usual = statistics.fmean([float(trained.weights.abs().mean()) for trained in step.trained] or [0])
@@ -174,5 +173,5 @@ def require_rewards(seen: JobSeen) -> Remark:
     why = "it is no value of a data set that the suite has seen, so only its agreement within a group was judged"
     unjudged = {f"the rewards' `{name}`": why for name in sorted(derived)}
     if is_excused:
-        unjudged["the direction of some samples"] = f"{seen.declared.own.file} pushes them against their rewards"
+        unjudged["the direction of some samples"] = f"{seen.declared.own.file} lets them go against their rewards"
     return Remark(0, "every reward reaches its sample", unjudged=unjudged)
