@@ -1,6 +1,7 @@
 """A diffusion launch whose objective is changed on purpose."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.own_objective.test_seams import PPO, TO_THE_MEDIAN, WEIGHTED
 from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.jobs.diffusion import reading
 from trainconform.fixtures.probes.launch import LAUNCHES
 
 SHRINKAGE = """
@@ -32,13 +34,15 @@ def launched(folder, objective):
     return launch, tally.finding and tally.finding.witness
 
 
-def test_a_declared_weight_and_baseline_pass_and_hide_no_flipped_kl(tmp_path):
+def test_a_declared_weight_and_baseline_pass_and_hide_no_flipped_kl(tmp_path, monkeypatch):
     write_fork(tmp_path, WEIGHTED, TO_THE_MEDIAN)
     launch, failure = launched(tmp_path, objective := declared(tmp_path, BY_TIMESTEP, MEDIAN))
     assert launch.outcome == "passed", failure
     assert "the advantages are `median_baseline`, as declared in objective.py" in launch.objective
     assert launch.objective.endswith("the policy term is weighted by `by_timestep`, as declared in objective.py.")
     edit_fork(tmp_path, ("loop", "losses + kl_beta", "losses - kl_beta"))
+    # Without formulas, an unknown option would turn this failure into an error.
+    monkeypatch.setattr(reading, "_as_declared", lambda recipe, policy: replace(recipe, unknown=("--mine",)))
     blame = launched(tmp_path, objective)[1].blame
     assert "the KL term weighs -1.00" in blame and "If that is meant, declare it in objective.py" in blame
 

@@ -12,6 +12,7 @@ from tests.test_language_model_adapters import installed
 from trainconform.conformance import all_laws
 from trainconform.conformance.launch.language import gradient, rewards, tokens
 from trainconform.contract.errors import BadFormula
+from trainconform.contract.trace.language import OptionRead
 from trainconform.fixtures.adapters.job import Job
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.own_file import load_own
@@ -130,6 +131,17 @@ def test_undeclared_each_broken_step_is_flagged_and_says_how_to_declare(loop):
         (run, step) for run, steps in enumerate([6, 4]) for step in range(steps)
     ]
     assert all('add objective = "FILE.py" to the settings' in violation.blame for violation in broken)
+
+
+def test_an_unknown_option_withholds_blame_only_while_no_formula_is_declared(loop, tmp_path):
+    loop.seen.exact.trace.add(OptionRead("my_option"))
+    try:
+        with pytest.raises(NotCovered):
+            gradient.require_gradients(under(loop.seen, None, None))
+        with pytest.raises(Violation):
+            gradient.require_gradients(under(loop.seen, tmp_path, FORMULAS.replace("0.1 *", "0.05 *")))
+    finally:
+        loop.seen.exact.trace.events.pop()
 
 
 def test_a_formula_that_raises_is_named_and_the_job_is_not_blamed(loop, tmp_path):
