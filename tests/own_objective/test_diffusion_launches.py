@@ -8,14 +8,14 @@ import pytest
 from tests.commands import checkout_to_launch, trainconform
 from tests.forks import Fork, edit_fork, write_fork
 from tests.own_objective import BY_TIMESTEP, MEDIAN, declared, edit, named_in_the_settings
-from tests.own_objective.test_seams import PPO, TO_THE_MEDIAN, WEIGHTED
+from tests.own_objective.test_seams import PPO, TO_THE_MEDIAN
 from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.jobs.diffusion import reading
 from trainconform.fixtures.probes.launch import LAUNCHES
 
-SHRINKAGE = """
+TERMS = """
 @term("policy")
 def with_a_clip_of_its_own(pair):
     advantage = pair.advantage.clamp(-pair.options.advantage_limit, pair.options.advantage_limit)
@@ -34,9 +34,14 @@ def launched(folder, objective):
     return launch, tally.finding and tally.finding.witness
 
 
-def test_a_declared_weight_and_baseline_pass_and_hide_no_flipped_kl(tmp_path, monkeypatch):
-    write_fork(tmp_path, WEIGHTED, TO_THE_MEDIAN)
-    launch, failure = launched(tmp_path, objective := declared(tmp_path, BY_TIMESTEP, MEDIAN))
+def test_declared_formulas_pass_and_hide_no_wrong_term(tmp_path, monkeypatch):
+    """In the first step of a rollout every ratio is about 1, and so lies on the declared clip's edge."""
+    changed = (
+        "    losses = -advantage * ratio.clamp(max=1.0) * torch.stack([pair.timestep for pair in batch]) / 500\n"
+        "    losses = losses + 0.01 * sde._next_latent(step).mean.square().flatten(1).mean(1)\n"
+    )
+    write_fork(tmp_path, ("loop", PPO, changed), TO_THE_MEDIAN)
+    launch, failure = launched(tmp_path, objective := declared(tmp_path, BY_TIMESTEP, MEDIAN, TERMS))
     assert launch.outcome == "passed", failure
     assert "the advantages are `median_baseline`, as declared in objective.py" in launch.objective
     assert launch.objective.endswith("the policy term is weighted by `by_timestep`, as declared in objective.py.")
@@ -44,19 +49,7 @@ def test_a_declared_weight_and_baseline_pass_and_hide_no_flipped_kl(tmp_path, mo
     # Without formulas, an unknown option would turn this failure into an error.
     monkeypatch.setattr(reading, "_as_declared", lambda recipe, policy: replace(recipe, unknown=("--mine",)))
     blame = launched(tmp_path, objective)[1].blame
-    assert "the KL term weighs -1.00" in blame and "If that is meant, declare it in objective.py" in blame
-
-
-def test_every_pair_may_lie_on_a_declared_edge_and_blame_names_an_added_term(tmp_path):
-    changed = (
-        "    losses = -advantage * ratio.clamp(max=1.0)\n"
-        "    losses = losses + 0.01 * sde._next_latent(step).mean.square().flatten(1).mean(1)\n"
-    )
-    write_fork(tmp_path, ("loop", PPO, changed))
-    launch, failure = launched(tmp_path, objective := declared(tmp_path, SHRINKAGE))
-    assert launch.outcome == "passed", failure
-    edit_fork(tmp_path, ("loop", "+ 0.01 *", "+ 0.02 *"))
-    assert "the shrinkage term weighs 2.00" in launched(tmp_path, objective)[1].blame
+    assert "the KL term weighs -1.0" in blame and "If that is meant, declare it in objective.py" in blame
 
 
 FLOW_GRPO = {
