@@ -81,6 +81,8 @@ class Check(Record):
     """Other ways in which the law broke."""
     remark: Witness | None = None
     """The most telling case that held."""
+    needs_a_launch: bool = False
+    """Whether it held only without the user's formulas, so that a launch must show that the trainer follows them."""
     known_reason: Plain | None = None
     excuse: Literal["inherited", "accepted"] | None = None
     """Under --against, why it is a `known-failure`: the other commit has it too, or a trailer accepts it."""

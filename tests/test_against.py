@@ -8,7 +8,10 @@ import pytest
 from tests.commands import FAST, FORK, RELATIVE_INDICES, assert_usage_error, committed, git, trainconform
 from tests.forks import claiming, edit_fork, edited_example, write_fork
 from trainconform.runner.against import tree
+from trainconform.runner.against.commit import OtherCommit
 from trainconform.runner.moved import Moved
+from trainconform.runner.since.history import base_of
+from trainconform.runner.target import Target
 
 TOY = "run", "--adapter=adapter.py:Toy", "--against=main", "-n=1"
 UNCHANGED = "launch.unchanged"
@@ -93,13 +96,38 @@ def test_a_job_that_does_not_repeat_itself_is_an_error_even_with_a_trailer(toy):
 
 def test_a_package_that_is_imported_from_the_working_tree_is_that_of_each_commit(toy):
     (toy / "lib/losses").mkdir(parents=True)
-    (toy / "lib/losses/__init__.py").write_text("SCALE = 1\n")
+    (toy / "lib/losses/__init__.py").write_text("from gone import ONE\nSCALE = ONE\n")
+    (toy / "lib/gone.py").write_text("ONE = 1\n")
     edit(toy / "train.py", "(loss / ", "(__import__('losses').SCALE * loss / ")
-    git(toy, "add .", "commit -qm library", "branch -f main")
-    edit(toy / "lib/losses/__init__.py", "1", "-1")
+    git(toy, "add .", "commit -qm library", "branch -f main", "mv lib/gone.py lib/came.py")
+    (toy / "lib/losses/__init__.py").write_text("from came import ONE\nSCALE = -ONE\n")
     path = os.pathsep.join(filter(None, [str(toy / "lib"), os.environ.get("PYTHONPATH")]))
     done = trainconform(*TOY, f"--select={UNCHANGED}", cwd=toy, env={"PYTHONPATH": path})
     assert done.status == 1 and "every weight is negated" in done.out and "lib/losses/__init__.py" in done.out, done
+
+
+def test_a_launch_that_is_edited_in_the_settings_is_held_against_what_stood_there(toy):
+    (toy / "trainconform.toml").write_text('launches = ["train.sh --noise 0.5"]')
+    git(toy, "add .", "commit -qm settings", "branch -f main")
+    edit(toy / "trainconform.toml", "0.5", "0.6")
+    done = trainconform(*TOY, f"--select={UNCHANGED}", cwd=toy)
+    assert done.status == 1 and "the job asks for another --noise" in done.out, done
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "differs"),
+    [
+        ("trl", "trl[vllm]==1.2.0", True),
+        ('trl = "0.29.0"', 'trl = "1.20.0"', True),
+        ('name = "trl"\nversion = "1"', 'name = "trl"\nversion = "2"', True),
+        ('dependencies = ["trl>=1", "ctrl==1"]', 'dependencies = ["trl>=1", "ctrl==2"]', False),
+    ],
+)
+def test_another_release_of_an_installed_trainer_is_noticed(was, now, differs, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(was)
+    other = OtherCommit(base_of(committed(tmp_path), "main"), Moved(tmp_path, tmp_path), tmp_path, None)
+    (tmp_path / "pyproject.toml").write_text(now)
+    assert bool(other.other_release(Target(adapter="job", source=tmp_path, base=tmp_path))) == differs
 
 
 def test_bad_references_are_wrong_usage(toy, tmp_path):
@@ -152,4 +180,6 @@ def test_the_copy_of_a_commit_has_its_files_and_todays_ignored_ones(tmp_path):
     assert {(copy / name).read_text() for name in ("a.py", "gone é.py", "absolute.py", "part/b.py")} == {"old"}
     assert [(copy / name).read_text() for name in ("near", "data/rows")] == ["outside", "rows"]
     assert (copy / "large").is_symlink() and not (copy / "new.py").exists()
+    (tmp_path / "alias").symlink_to(top)
+    assert Moved(top, copy).text(f"--in={tmp_path}/alias/a.py") == f"--in={copy}/a.py"
     assert Moved(top, copy).text(f"{top}/a.py --data={top}2 --in={top}") == f"{copy}/a.py --data={top}2 --in={copy}"

@@ -105,6 +105,17 @@ def test_the_noise_of_a_job_that_samples_by_itself_is_held_fixed(old, new, outco
     assert ("follow the split" in launch.unjudged.get("the layout", "")) == (outcome == "not judged")
 
 
+@pytest.mark.parametrize(("noise", "outcome"), [("noise.flip(0)", "passed"), ("noise[:1].expand_as(noise)", "failed")])
+def test_the_same_noise_for_other_rows_is_no_change_and_shared_noise_is_one(noise, outcome, tmp_path):
+    pytest.importorskip("peft")
+    one_timestep = "train.py", "torch.rand(len(advantage), 1, 1, 1) * torch.randn_like(latents[-1])", "NOISE"
+    drawn = "train.py", "NOISE", "(lambda noise: noise)(torch.randn_like(latents[-1]))"
+    folder = committed(edited_example("toy_sampler", tmp_path / "toy", *WITH_FRESH_NOISE, one_timestep, drawn))
+    edit(folder / "train.py", "noise: noise", f"noise: {noise}")
+    done = trainconform("run", "--adapter=adapter.py:Toy", "--against=main", f"--select={UNCHANGED}", cwd=folder)
+    assert done.checks[UNCHANGED]["outcome"] == outcome, done
+
+
 def test_a_project_that_only_depends_on_trl_is_compared(project):
     (project / "requirements.txt").write_text("trl==1.0.0\n")
     launch = "--launch=train.py MedianBaseline num_iterations=2", f"--select={UNCHANGED}", "--against=main"
@@ -130,8 +141,9 @@ def test_changes_of_a_language_job_are_told_in_its_terms(project):
         "the model gives another output": ("train.py", "(variants, name,", '(variants, "PaddingAttended",'),
         "has other prompts": ("train.py", "What is {number}", "What's {number}"),
         "the reward function brevity gives": ("train.py", "/ 100 for", "/ 200 for"),
+        "another dropout": ("train.py", "LoraConfig(r=rank,", "LoraConfig(r=rank, lora_dropout=0.3,"),
         "another max_completion_length": ("train.py", "sizes = {", 'sizes = {"max_completion_length": 99, '),
     }
-    was, *edited = recordings(Job(project), "train.py GRPOTrainer", changes.values())
+    was, *edited = recordings(Job(project), "train.py GRPOTrainer lora=8", changes.values())
     for words, now in zip(changes, edited, strict=True):
         assert words in parting_of_recordings(was, now).summary

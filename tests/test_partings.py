@@ -10,6 +10,7 @@ DIVISOR = "(args.prompts * args.samples * args.steps)"
 SCALED_AFTERWARDS = (
     "    for weight in model.parameters():\n        weight.grad = None if weight.grad is None else weight.grad * 2\n"
 )
+IN_TWO_GROUPS = "[{'params': [*model.parameters()][1:]}, {'params': next(model.parameters()), 'eps': 2e-8}]"
 REFACTORINGS = [
     ("train.py", "for step in range(args.steps):", "for step in reversed(range(args.steps)):"),
     ("train.py", "for n in numbers]", "for n in reversed(numbers)]"),
@@ -32,6 +33,7 @@ CHANGES = {
     "clipped otherwise": ("train.py", STEP, "    torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-4)\n" + STEP),
     "the rate of step 2 differs": ("train.py", STEP, STEP + "    optimizer.param_groups[0]['lr'] /= 1 + iteration\n"),
     "another weight_decay": ("train.py", "lr=args.lr)", "lr=args.lr, weight_decay=0.02)"),
+    "another eps": ("train.py", "AdamW(model.parameters(),", f"AdamW({IN_TWO_GROUPS},"),
     "step 1 makes another update": ("train.py", STEP, STEP + "    optimizer.state.clear()\n"),
     "another number of steps": ("train.py", STEP, STEP + STEP),
     "the job ends otherwise": ("train.py", STEP, STEP + "    assert iteration < 1\n"),

@@ -1,5 +1,6 @@
 """The contracts on a trainer's functions follow the declared formulas, on forks of the reference trainer."""
 
+from tests.commands import trainconform
 from tests.forks import Fork, edit_fork, examine, with_outcome, write_fork
 from tests.own_objective import BY_TIMESTEP, MEDIAN, declared
 from trainconform.adapters import Reference
@@ -76,3 +77,10 @@ def test_laws_that_a_formula_makes_meaningless_say_so(tmp_path):
     assert checks["advantages.oracle"].outcome == "passed"
     assert with_outcome(checks, "not-applicable") == {"advantages.isolation", "advantages.constant-group"}
     assert checks["advantages.isolation"].message == "`raw` of objective.py takes the whole rollout"
+
+
+def test_a_formula_that_neither_a_seam_nor_a_launch_is_held_to_is_not_covered(tmp_path):
+    declared(tmp_path, MEDIAN)
+    (tmp_path / "trainconform.toml").write_text('adapter = "reference"\nobjective = "objective.py"')
+    done = trainconform("run", "--select=advantages.oracle", "--effort=quick", "-n=1", cwd=tmp_path)
+    assert done.ids("not-covered") == {"advantages.oracle"} and "no launch was held to it" in done.out, done

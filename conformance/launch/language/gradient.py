@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -168,6 +169,7 @@ def _require_no_other_terms(seen: JobSeen, step: Step) -> None:
             kind="other-terms",
             expected="the gradient of the tokens' log-probabilities, each times its weight",
             got=f"a relative error of {error:.2g}",
+            evidence=Deviation((got - right) / max(float(right.norm()), 1e-30), _PARAMETER_TOLERANCE),
             blame=f"the loss has a further term, or a part of the model is cut off from the gradient. {OWN_OBJECTIVE}",
             line=step.loss_line,
         )
@@ -237,6 +239,7 @@ def _evident_fault(seen: JobSeen) -> Violation | None:
                 kind="backwards",
                 expected=expected,
                 got=seen.objective,
+                evidence=re.findall(r"-?\d[\d.]*", seen.objective),
                 blame=how_to_declare(seen.declared.own),
                 line=line,
             )

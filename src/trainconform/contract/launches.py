@@ -87,6 +87,8 @@ class Update(NamedTuple):
     overruled: Sequence[Overruled] = ()
     clipped_by: float = 1.0
     """The factor that `clip_grad_norm_` has put on the gradient."""
+    group_of: Mapping[str, int] = {}
+    """For each weight that the optimizer has, its place in `groups`."""
 
 
 @dataclass(frozen=True)
@@ -136,8 +138,6 @@ class RunSeen:
     reduce_precisions: frozenset[str]
     raised: Raised | None
     stuck: Stuck | None
-    draws: int | None = None
-    """A checksum of the random tensors that a trainer with its own sampler drew."""
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ class Step:
     rates: Sequence[float]
     """The learning rate of each group of parameters."""
     optimizer: str
-    groups: Sequence[Mapping[str, Any]]
+    settings: Mapping[str, Mapping[str, Any]]
+    """By parameter, those of its group in the optimizer. `lr` is the job's own rate."""
     before: Mapping[str, torch.Tensor]
     after: Mapping[str, torch.Tensor]
     """The trainable parameters."""
@@ -92,5 +93,3 @@ class Training:
     precision: str
     trouble: str = ""
     """Why the run ended early, if it did."""
-    draws: int | None = None
-    """A checksum of all the random tensors that a diffusion job drew, whatever their order."""

@@ -40,6 +40,8 @@ class Order(BaseModel):
     job: JobSettings = Field(default_factory=JobSettings)
     objective: str | None = None
     against: str | None = None
+    earlier_launches: dict[str, str] = Field(default_factory=dict)
+    """At the other commit: what its settings have in the place of one of today's launches."""
 
     def options(self) -> Options:
         return Options(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -23,8 +24,14 @@ class Moved(NamedTuple):
         return self.copy / path.relative_to(self.top) if is_inside else path
 
     def text(self, text: str) -> str:
-        """With every path in it moved."""
-        return re.sub(rf"(?<![\w./-]){re.escape(str(self.top))}(?![\w.-])", lambda _: str(self.copy), text)
+        """With every absolute path in it moved, also one that leads into the repository through a link."""
+
+        def through_links(word: re.Match[str]) -> str:
+            real = Path(os.path.realpath(word[0]))
+            return word[0] if self.path(real) == real or word[0].startswith(str(self.copy)) else str(self.path(real))
+
+        text = re.sub(rf"(?<![\w./-]){re.escape(str(self.top))}(?![\w.-])", lambda _: str(self.copy), text)
+        return re.sub(r"(?<![\w./:-])/[\w./-]+", through_links, text)
 
     def redirect_imports(self) -> None:
         """An editable install or PYTHONPATH would bring in today's code, which would then be compared with itself."""
@@ -40,7 +47,11 @@ class _Redirect:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None)
-        if not (spec and spec.origin and spec.has_location) or name.partition(".")[0] == "trainconform":
+        if spec is None:
+            # The module may have been renamed or removed since.
+            folders = [str(self._moved.path(Path(folder).resolve())) for folder in path or sys.path]
+            return PathFinder.find_spec(name, folders)
+        if not (spec.origin and spec.has_location) or name.partition(".")[0] == "trainconform":
             return spec
         origin = Path(spec.origin)
         if origin.is_relative_to(self._moved.copy) or not _LIBRARY_FOLDERS.isdisjoint(origin.parts):

@@ -3,6 +3,8 @@
 from trainconform.reports import scope
 from trainconform.reports.model import Check, Report, Verdict
 
+_FORMULAS_UNSEEN = "this seam lacks the change that the `objective` file declares, and no launch was held to it either"
+
 
 def apply_strictness(check: Check, strict: bool) -> None:
     if strict and check.outcome == "warned":
@@ -36,7 +38,12 @@ def _verdict(report: Report) -> Verdict:
 
 
 def settle(report: Report) -> None:
-    """Decides what a moved seam counts as, and then the verdict."""
+    """Decides what a moved seam counts as, and one that lacks a declared change, and then the verdict."""
+    judges_a_gradient = any(check.id == "launch.gradient" and check.cases for check in report.checks)
+    for check in report.checks:
+        # Another stage may have the launch, so the merge decides.
+        if check.needs_a_launch and not (judges_a_gradient or report.stage):
+            check.outcome, check.message = "not-covered", _FORMULAS_UNSEEN
     moved, excused = {seam.message for seam in report.moved}, _a_launch_holds(report)
     for check in report.checks:
         if check.outcome in ("error", "not-covered") and check.message in moved:

@@ -75,6 +75,8 @@ class Stepping(NamedTuple):
     line: Line | None
     clipped_by: float = 1.0
     """The factor that `clip_grad_norm_` has put on the gradient since the step before."""
+    group_of: Mapping[str, int] = {}
+    """For each weight that the optimizer has, its place in `groups`."""
 
 
 class Stepped(NamedTuple):
@@ -99,12 +101,6 @@ class CheckpointKept(NamedTuple):
 
     rollout: int
     steps: int
-
-
-class Drew(NamedTuple):
-    """A checksum of the random tensors that a rank has drawn since its last step."""
-
-    checksum: int
 
 
 class Warned(NamedTuple):

@@ -23,6 +23,8 @@ class Overridden(NamedTuple):
     real: str
     used: str
     bears_on_training: bool = True
+    real_values: str = ""
+    """Where `real` only names a config."""
 
 
 class Unjudged(NamedTuple):

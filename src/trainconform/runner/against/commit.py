@@ -25,6 +25,8 @@ from trainconform.runner.target import Target
 UNCHANGED = "launch.unchanged"
 TRAILER = "Changes-training"
 _MANIFESTS = re.compile(r"(requirements|constraints).*\.(txt|in)$|\.(toml|lock|cfg|ya?ml)$|setup\.py$")
+# As pip, Poetry and a lock file write it.
+_A_RELEASE = r"""(?i)(?<![\w-])LIBRARY((\[.*?\])? ?([<>~@!]|==)[^"'\r\n]*|\s*=\s*["'{].*|"\s+version.*)"""
 
 
 class OtherCommit(NamedTuple):
@@ -54,13 +56,13 @@ class OtherCommit(NamedTuple):
         is_installed = target.adapter in SHIPPED and (target.source is None or target.adapter == "job")
         if not (library := is_installed and SHIPPED[target.adapter].extra):
             return ""
-        pattern = rf"""(?i)(?<![\w-]){library}(\[.*?\])? ?[=<>~@][^"'\r\n]*|name = "{library}"\s+version.*"""
+        pattern = _A_RELEASE.replace("LIBRARY", library)
         whole = self.base._replace(folder=self.moved.top)
         for name, before in whole.changes():
             if before and _MANIFESTS.search(name) and (file := whole.folder / name).is_file():
                 texts = whole.contents(before), file.read_bytes()
                 old, new = ({found[0] for found in re.finditer(pattern.encode(), text)} for text in texts)
-                if old and old != new:
+                if old != new:
                     return f"{name} asks for another release of {library}, and both commits ran on the installed one"
         return ""
 

@@ -9,7 +9,7 @@ from trainconform.contract.job import JobSettings
 from trainconform.runner.journal import Order
 from trainconform.runner.moved import Moved
 from trainconform.runner.settings import Settings, SettingsFile, settings_in
-from trainconform.runner.target import Target
+from trainconform.runner.target import Target, located
 
 
 def _target(target: Target, moved: Moved) -> Target:
@@ -30,8 +30,10 @@ def _target(target: Target, moved: Moved) -> Target:
 def settings_at(file: SettingsFile | None, moved: Moved) -> Settings | None:
     """None where the commit has none that load. Today's then serve."""
     with suppress(UsageError):
-        earlier = file and settings_in(moved.path(file.path.parent.resolve()))
-        return earlier.load() if earlier else None
+        if earlier := file and settings_in(moved.path(file.path.parent.resolve())):
+            settings = earlier.load()
+            settings.launches = [moved.text(located(launch, earlier.path.parent)) for launch in settings.launches]
+            return settings
     return None
 
 
@@ -48,11 +50,20 @@ def _with_its_own_names(job: JobSettings, earlier: JobSettings) -> JobSettings:
     return job.model_copy(update=names | {"skip_rewards": [*job.skip_rewards, *earlier.skip_rewards]})
 
 
+def _its_launches(order: Order, earlier: Settings | None) -> list[str]:
+    """Those of the commit's settings, unless today's were named on the command line."""
+    return earlier.launches if earlier and order.lists_other_launches else []
+
+
 def order_to_record(order: Order, moved: Moved, earlier: Settings | None) -> Order:
     """The settings shape the runs, so both commits must run under the same."""
     job = _with_its_own_names(order.job, earlier.job) if earlier else order.job
+    at_the_commit, theirs = _at_the_commit(order, moved), _its_launches(order, earlier)
+    # A launch whose ARGs were edited in the settings must be held against what stood there, and not against itself.
+    new = [launch for launch in at_the_commit.launches if launch not in theirs]
+    gone = [launch for launch in theirs if launch not in at_the_commit.launches]
     changes = {"laws": [], "surveyed": [], "job": job, "objective": None, "against": order.against}
-    return _at_the_commit(order, moved).model_copy(update=changes)
+    return at_the_commit.model_copy(update=changes | {"earlier_launches": dict(zip(new, gone, strict=False))})
 
 
 def order_to_judge(order: Order, moved: Moved, laws: list[str], today: Settings, earlier: Settings | None) -> Order:
@@ -63,4 +74,6 @@ def order_to_judge(order: Order, moved: Moved, laws: list[str], today: Settings,
     by_option = {key: value for key, value in order.overrides.items() if today.policies.get(key) != value}
     job = earlier.job.model_copy(update={"data": order.job.data, "checkpoint": order.job.checkpoint})
     changes = {"overrides": earlier.policies | by_option, "objective": earlier.objective, "job": job}
-    return at_the_commit.model_copy(update=changes)
+    return at_the_commit.model_copy(
+        update=changes | {"launches": _its_launches(order, earlier) or at_the_commit.launches}
+    )

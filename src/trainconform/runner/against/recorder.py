@@ -4,16 +4,18 @@ It shares no module with the workers, so nothing of today's code can reach it by
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from trainconform.contract.cases.launch import LaunchCase
 from trainconform.contract.errors import BrokenLaunch, CannotRun
-from trainconform.fixtures.comparisons.exchange import Answer, Exchange, Question
+from trainconform.fixtures.comparisons.exchange import Answer, Exchange
+from trainconform.fixtures.comparisons.runs import Manner
 from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.jobs import finding
+from trainconform.fixtures.jobs.finding import Launch
 from trainconform.fixtures.observe.recipes.running import RecipeRun
 from trainconform.fixtures.probes.launch import LAUNCHES
 from trainconform.fixtures.probes.preparing import command_of, runs_of, where_the_jobs_are
@@ -22,8 +24,15 @@ from trainconform.runner.moved import Moved
 from trainconform.runner.supervisor import child, new_journal
 
 
-def _recording(setup: Setup, question: Question, moved: Moved, secrets: set[str]) -> Answer:
-    (launch,) = finding.named([moved.text(question.launch)], setup.host.code.roots[0][0])
+def _as_it_was(setup: Setup, name: str, earlier_launches: Mapping[str, str]) -> Launch:
+    def named(text: str) -> Launch:
+        return finding.named([text], setup.host.code.roots[0][0])[0]
+
+    launch = named(name)
+    return next((named(was) for now, was in earlier_launches.items() if named(now).name == launch.name), launch)
+
+
+def _recording(setup: Setup, launch: Launch, manner: Manner, secrets: set[str]) -> Answer:
     if (launch.file.suffix == ".py" or not launch.is_a_command) and not launch.file.exists():
         return f"there is no file {launch.file}"
     setup = replace(setup, own_policy=setup.own_policy.model_copy(update={"mode": launch.mode}))
@@ -31,18 +40,21 @@ def _recording(setup: Setup, question: Question, moved: Moved, secrets: set[str]
     try:
         runs = runs_of(setup, command_of(setup, launch, secrets), case, secrets)
         assert not isinstance(runs, RecipeRun)
-        return runs.record(question.manner)
+        return runs.record(manner)
     except BrokenLaunch as broken:
         return f"the job does not start: {broken}"
     except CannotRun as trouble:
         return f"the job gives no answer: {trouble}"
+    except Exception as error:
+        # The other launches still get their recordings.
+        return f"the launcher cannot make sense of the job: {error!r}"
 
 
-def _serve(setup: Setup, exchange: Exchange, moved: Moved) -> None:
+def _serve(setup: Setup, exchange: Exchange, moved: Moved, earlier_launches: Mapping[str, str]) -> None:
     with where_the_jobs_are(setup) as there:
         for question in exchange.questions(setup.watcher.alive):
-            secrets = set[str]()
-            answer = _recording(there, question, moved, secrets)
+            launch, secrets = _as_it_was(there, moved.text(question.launch), earlier_launches), set[str]()
+            answer = _recording(there, launch, question.manner, secrets)
             answer = answer.replace(f"{moved.copy}/", "") if isinstance(answer, str) else answer
             exchange.answer(question, answer, secrets)
 
@@ -58,7 +70,7 @@ def serve() -> None:
         loaded = journal.loaded()
         exchange.close(f"the trainer does not load: {loaded and loaded.error}")
         return
-    probe = replace(LAUNCHES, own_sweep=lambda setup, *_: _serve(setup, exchange, moved))
+    probe = replace(LAUNCHES, own_sweep=lambda setup, *_: _serve(setup, exchange, moved, order.earlier_launches))
     exchange.close(f"the job gives no answer: {trainer.sweep(probe, order.device).error}")
 
 
