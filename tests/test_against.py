@@ -59,7 +59,7 @@ def test_a_change_is_told_in_words_with_its_line_and_can_be_replayed(toy):
     edit(toy / "train.py", DIVISOR, f"(2 * {DIVISOR})")
     done = trainconform(*TOY, f"--select={UNCHANGED}", cwd=toy)
     assert done.status == 1 and f"FAILED {UNCHANGED}: every weight is halved, in step 0" in done.out, done
-    assert done.checks[UNCHANGED]["failure"]["changed"] == ["train.py:46"] and "Changes-training: WHY" in done.out
+    assert done.checks[UNCHANGED]["failure"]["changed"] == ["train.py:47"] and "Changes-training: WHY" in done.out
     replayed = trainconform("replay", done.folder / f"cases/{UNCHANGED}.json", cwd=toy)
     assert replayed.status == 1 and "every weight is halved" in replayed.out, replayed
 
