@@ -110,7 +110,8 @@ def troubles(report: Report) -> list[Trouble]:
     remedies = {seam.message: seam.remedy for seam in report.moved}
     grouped: dict[tuple[Outcome, str], list[Check]] = {}
     for check in report.checks:
-        if check.outcome == "error" or (check.outcome == "not-covered" and check.contract != "launch"):
+        is_told_by_a_launch = check.contract == "launch" and check.id != "launch.unchanged"
+        if check.outcome == "error" or (check.outcome == "not-covered" and not is_told_by_a_launch):
             grouped.setdefault((check.outcome, check.message), []).append(check)
     return [Trouble(outcome, checks, text, remedies.get(text, [])) for (outcome, text), checks in grouped.items()]
 

@@ -14,6 +14,8 @@ from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 
 OF_LANGUAGE_JOBS = {f"launch.{law}" for law in ("prompt", "same-tokens", "rewards", "reference", "update")}
+# The one needs --against, and the other a file of the user's. Each has a file of tests, with faults that it rejects.
+ONLY_ON_REQUEST = {"launch.unchanged", "launch.own-laws"}
 ORIGINAL = trainconform.reference.trainer
 FILES = [file for file in Path(ORIGINAL.__file__).parent.iterdir() if file.suffix in (".py", ".sh")]
 EXAMPLES = Path(__file__).parent.parent / "examples"

@@ -4,7 +4,7 @@ import pytest
 
 from tests import test_own_loops
 from tests.broken import all_faults
-from tests.forks import examine
+from tests.forks import ONLY_ON_REQUEST, examine
 from trainconform.conformance import all_laws
 
 # These are right trainers under another declaration. For every other fault, none may be advised.
@@ -29,7 +29,9 @@ WOULD_HOLD = {
 
 def test_every_law_has_a_broken_trainer():
     of_loops = {law for _, _, law in test_own_loops.MISTAKES.values()}
-    assert {law for fault in all_faults().values() for law in fault.laws} | of_loops == set(all_laws())
+    assert {
+        law for fault in all_faults().values() for law in fault.laws
+    } | of_loops == all_laws().keys() - ONLY_ON_REQUEST
 
 
 @pytest.mark.parametrize("fault", all_faults().values(), ids=lambda fault: fault.name)

@@ -39,7 +39,7 @@ def rendered(system, extras=()):
         for device in ("cpu", "cuda")
     ]
     install = {"requirement": "./ours", "pins": {"torch": "torch==2", "trl": "trl==9"}, "extras": extras}
-    return render(system, stages=stages, since=False, python="3.12", included=False, **install)
+    return render(system, stages=stages, against=False, python="3.12", included=False, **install)
 
 
 def since_in(script, fork, **variables):
@@ -103,7 +103,9 @@ def test_the_github_workflow(fork):
     checking_out, python, _, _, running, _ = jobs["stage_a_cpu"]["steps"]
     assert (fork / python["with"]["cache-dependency-path"]).is_file()
     assert checking_out["with"] == {"fetch-depth": 0} and "pull_request.base.sha" in running["env"]["BASE"]
-    assert since_in(running["run"], committed(fork), BASE="main")["ref"] == "main"
+    assert (
+        since_in(running["run"], committed(fork), BASE="main").items() >= {"ref": "main", "is_compared": True}.items()
+    )
     assert_usage_error(trainconform("ci", "github", "--force", "--install", "${{ secrets.X }}", cwd=fork), "plain text")
 
 
@@ -161,7 +163,7 @@ def test_the_gitlab_jobs_leave_out_stages_with_nothing_claimed(fork):
     subprocess.run(["sh", "-c", jobs[stage["extends"]]["before_script"][0]], cwd=committed(fork), check=True)
     (fork / jobs[stage["extends"]]["cache"]["paths"][0] / "wheel").touch()
     assert not subprocess.check_output(["git", "status", "--porcelain"], cwd=fork)
-    assert since_in(stage["script"][0], fork, CI_MERGE_REQUEST_DIFF_BASE_SHA="main")["ref"] == "main"
+    assert since_in(stage["script"][0], fork, CI_MERGE_REQUEST_DIFF_BASE_SHA="main")["is_compared"]
     assert since_in(stage["script"][0], fork) is None
     assert (fork / stage["artifacts"]["reports"]["junit"]).exists()
     absent = fork.parent / "absent"

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 import torch
 
-from tests.forks import OF_LANGUAGE_JOBS, examine, with_outcome
+from tests.forks import OF_LANGUAGE_JOBS, ONLY_ON_REQUEST, examine, with_outcome
 from tests.honest import data
 from tests.honest.adapter import Honest
 from tests.honest.model import Habits
@@ -31,8 +31,8 @@ def problems(checks):
 
 def test_the_reference_holds_every_law_but_those_of_language_jobs():
     checks = examine(Reference())
-    assert with_outcome(checks, "passed") == set(checks) - OF_LANGUAGE_JOBS
-    assert with_outcome(checks, "not-applicable") == OF_LANGUAGE_JOBS
+    assert with_outcome(checks, "passed") == set(checks) - OF_LANGUAGE_JOBS - ONLY_ON_REQUEST
+    assert with_outcome(checks, "not-applicable") == OF_LANGUAGE_JOBS | ONLY_ON_REQUEST
     assert all(check.cases for check in checks.values() if check.outcome == "passed")
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.broken.launch import RAW_REWARDS
 from tests.commands import FORK, assert_usage_error, marked_processes, trainconform
-from tests.forks import OF_LANGUAGE_JOBS, Fork, edited_example, examine, with_outcome, write_fork
+from tests.forks import OF_LANGUAGE_JOBS, ONLY_ON_REQUEST, Fork, edited_example, examine, with_outcome, write_fork
 from trainconform.conformance import all_laws
 from trainconform.contract.trace import storage
 from trainconform.fixtures.engine.examination import Examination
@@ -157,7 +157,7 @@ def test_a_refactor_is_no_fault(tmp_path):
         ("loop", "for indices in step:", "for indices in step[::-1]:"),
     ]
     checks = examine(Fork(write_fork(tmp_path, *edits)), "launch")
-    assert with_outcome(checks, "passed") == set(checks) - OF_LANGUAGE_JOBS
+    assert with_outcome(checks, "passed") == set(checks) - OF_LANGUAGE_JOBS - ONLY_ON_REQUEST
 
 
 def test_a_survey_gives_the_real_sizes_or_the_obstacle(toy):

@@ -66,7 +66,7 @@ def toy(tmp_path):
 
 def test_the_example_is_conformant_on_plain_data_parallel_and_says_so(toy):
     done = trainconform("run", "--adapter", "adapter.py:Toy", "-n", "1", cwd=toy(*EVALUATES))
-    assert (done.status, done.report["verdict"], len(done.ids("passed"))) == (0, "conformant", 8), done
+    assert (done.status, done.report["verdict"], len(done.ids("passed"))) == (0, "conformant", 9), done
     (launch,) = done.report["launches"]
     assert launch["overridden"]["backend"] == "DeepSpeed → plain data parallel"
     assert launch["overridden"]["processes"] == "8 → 2"

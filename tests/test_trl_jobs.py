@@ -60,7 +60,7 @@ def test_the_example_passes_with_no_settings_and_is_left_as_it_was(tmp_path):
     before = files_in(project)
     done, (launch,) = run(project, "train.py")
     assert (done.status, done.report["verdict"]) == (0, "conformant"), done
-    assert launch["part"] is None and not launch["not_covered"] and len(launch["held"]) == 14
+    assert launch["part"] is None and not launch["not_covered"] and len(launch["held"]) == 15
     assert launch["objective"] == (
         "The loss is a mean over the tokens of the rollout; an advantage is the reward less the group's mean, over the "
         "group's standard deviation; each token's ratio is clipped below 0.8 and above 1.2; a KL term (k3 times the "

@@ -38,6 +38,7 @@ FAULTS = [
             "    one_sample = all(",
         ),
     ),
+    fault("a mean in each micro-batch", "launch.layout", ("loop", "losses.sum() / pairs_per_step", "losses.mean()")),
     fault("raw rewards for advantages", "launch.gradient", RAW_REWARDS),
     fault("the KL term is subtracted", "launch.gradient", ("loop", "losses + kl_beta", "losses - kl_beta")),
     fault("the norm is not clipped", "launch.gradient", ("loop", "if max_grad_norm is not None", "if False")),
