@@ -76,7 +76,8 @@ def test_one_line_gives_the_trace_laws_and_the_sentence(project):
     (project / "trainconform.toml").write_text('job.rewards = ["train.py:reward"]')
     done, (result,) = run(project, launch)
     assert (done.status, done.report["verdict"]) == (0, "partial"), done
-    assert result["not_covered"] == ["launch.gradient", "launch.resume"] and "(k3) weighs 0.04" in result["objective"]
+    assert result["not_covered"] == ["launch.gradient", "launch.resume", "launch.layout"]
+    assert "(k3) weighs 0.04" in result["objective"]
 
 
 def test_a_trace_that_was_saved_and_loaded_is_judged_alike(project, monkeypatch):

@@ -130,7 +130,7 @@ def test_a_prompt_comes_again_though_random_draws_would_not_bring_it_back(forget
 def test_an_objective_without_an_oracle_gets_the_laws_that_need_none(toy):
     other = ("adapter.py", '"optimizer": "adamw"', '"algorithm": "nft"'), ("train.py", "loss = -torch", "loss = torch")
     (launch,), found = launched(toy(*other))
-    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 4)
+    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 5)
     assert launch.unjudged["the gradient"] == "there is no oracle for nft"
 
 
@@ -178,7 +178,7 @@ evaluate()
 """
     edits = (LOOP, evaluate + LOOP), ("    optimizer.zero_grad()\n", "    optimizer.zero_grad()\n    evaluate()\n")
     (launch,), found = launched(toy(*(("train.py", *edit) for edit in edits)))
-    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 8)
+    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 9)
 
 
 def test_a_job_that_trains_another_network_is_named_as_such(toy):

@@ -6,6 +6,7 @@ from trainconform.fixtures.jobs.scripts.options import overrides_in
 
 ACTOR = "actor_rollout_ref.actor"
 NOT_RUN = (
+    "layout",
     "groups",
     "options",
     "on-policy",

@@ -16,6 +16,7 @@ from trainconform.runner.files import read_report
 from trainconform.runner.journal import Loaded
 from trainconform.runner.since.history import base_of
 from trainconform.runner.since.marking import since
+from trainconform.runner.since.unseen import Seen
 
 RUN = "run", *FORK, "--effort=quick", "--since=main"
 PLAN = "    plan = []\n"
@@ -192,7 +193,7 @@ STEP = """
 def test_a_line_whose_effect_no_law_sees_has_not_run_under_one(old, new, at_a_seam, in_a_whole_launch, tmp_path):
     for is_whole, expected in [(False, at_a_seam), (True, in_a_whole_launch)]:
         (folder := tmp_path / str(is_whole)).mkdir()
-        found = marks(folder, STEP, STEP.replace(old, new), judges_the_update=is_whole)
+        found = marks(folder, STEP, STEP.replace(old, new), seen=Seen.UPDATE if is_whole else Seen.GRADIENT)
         assert found and all(ran for *_, ran in found) == expected
 
 
