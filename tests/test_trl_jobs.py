@@ -92,7 +92,10 @@ def test_the_line_that_made_the_loss_is_named_and_the_case_replays(project):
     where = done.checks["launch.gradient"]["failure"]["where"]
     assert where["file"] == "variants.py" and ".sum() / mask.numel()" in lines[where["line"] - 1]
     assert trainconform("replay", done.folder / "cases/launch.gradient.json", cwd=project.parent).status == 1
-    declared, (launch,) = run(project, "train.py OwnLoss", more=["--set", "launch.unknown=own-objective"])
+    # It divides by the padded size of a micro-batch, which needs no formula to be seen.
+    assert "launch.layout" in done.ids("failed")
+    declarations = ["--set", "launch.unknown=own-objective", "--set", "launch.layout=dependent"]
+    declared, (launch,) = run(project, "train.py OwnLoss", more=declarations)
     assert (declared.status, declared.report["verdict"]) == (0, "partial")
     assert launch["not_covered"] == ["launch.gradient"]
 
