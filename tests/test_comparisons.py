@@ -139,11 +139,13 @@ def test_changes_of_a_language_job_are_told_in_its_terms(project):
     changes = {
         "the end token is no longer trained": ("train.py", "(variants, name,", '(variants, "EndTokenMasked",'),
         "the model gives another output": ("train.py", "(variants, name,", '(variants, "PaddingAttended",'),
+        "every weight is doubled": ("train.py", "(variants, name,", '(variants, "Doubled",'),
         "has other prompts": ("train.py", "What is {number}", "What's {number}"),
         "the reward function brevity gives": ("train.py", "/ 100 for", "/ 200 for"),
         "another dropout": ("train.py", "LoraConfig(r=rank,", "LoraConfig(r=rank, lora_dropout=0.3,"),
         "another max_completion_length": ("train.py", "sizes = {", 'sizes = {"max_completion_length": 99, '),
     }
     was, *edited = recordings(Job(project), "train.py GRPOTrainer lora=8", changes.values())
+    assert all(step.clipped_by < 1 for step in was.exact.steps)
     for words, now in zip(changes, edited, strict=True):
         assert words in parting_of_recordings(was, now).summary

@@ -48,3 +48,13 @@ def test_refactorings_part_nowhere_and_each_change_at_its_first_event(tmp_path):
     assert partings[: len(REFACTORINGS)] == [None] * len(REFACTORINGS)
     for words, parting in zip(CHANGES, partings[len(REFACTORINGS) :], strict=True):
         assert parting and words in parting.summary, (words, parting)
+
+
+def test_a_clip_by_hand_hides_no_factor(tmp_path):
+    by_hand = """    gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    torch._foreach_div_(gradients, 100 * torch.nn.utils.get_total_norm(gradients).item())
+"""
+    folder = edited_example("toy_launch", tmp_path / "toy", ("train.py", STEP, by_hand + STEP))
+    adapter = import_file(folder / "adapter.py").Toy(folder)
+    was, now = recordings(adapter, "train.sh", [("train.py", "(loss / ", "(2 * loss / ")])
+    assert parting_of_recordings(was, now).summary == "every weight is doubled, in step 0"

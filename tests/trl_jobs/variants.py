@@ -31,6 +31,11 @@ class AdvantagesRolled(_Changing):
         batch["advantages"] = batch["advantages"].roll(1)
 
 
+class Doubled(_Changing):
+    def change(self, batch):
+        batch["advantages"] = 2 * batch["advantages"]
+
+
 class MaxForMin(GRPOTrainer):
     def _compute_loss(self, model, inputs):
         with patch.object(torch, "min", torch.max):
