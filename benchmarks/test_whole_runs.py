@@ -165,5 +165,7 @@ def test_the_comparisons(name, figure, tmp_path):
 
     with clone_of(job) as clone:
         plain, with_layout, against = (seconds(clone, options) for options in kinds)
-    figure(f"{job.checkout}: launch.layout, against a launch without", with_layout / plain, "×", at_most=1.3)
-    figure(f"{job.checkout}: --against, against a launch without", against / with_layout, "×", at_most=1.6)
+    try:
+        figure(f"{job.checkout}: with launch.layout", with_layout / plain, "×", at_most=1.3)
+    finally:
+        figure(f"{job.checkout}: with --against too", against / with_layout, "×", at_most=1.6)
