@@ -9,6 +9,7 @@ from tests.commands import FAST, FORK, RELATIVE_INDICES, assert_usage_error, com
 from tests.forks import claiming, edit_fork, edited_example, write_fork
 from trainconform.runner.against import tree
 from trainconform.runner.against.commit import OtherCommit
+from trainconform.runner.git import answer
 from trainconform.runner.moved import Moved
 from trainconform.runner.since.history import base_of
 from trainconform.runner.target import Target
@@ -158,6 +159,16 @@ def test_a_declaration_that_the_code_does_not_follow_is_not_inherited(tmp_path):
         settings.write('policies."split.layout" = "strided"\n')
     done = trainconform("run", "--effort=quick", "-n=1", "--against=main", cwd=fork)
     assert done.status == 1 and not done.ids("known-failure"), done
+
+
+def test_a_clone_that_lacks_a_deleted_file_still_tells_its_changes(tmp_path):
+    (tmp_path / "large").write_text("rows\n" * 100)
+    base = base_of(committed(tmp_path), "main")
+    (tmp_path / "new").write_text("other rows\n" * 50)
+    git(tmp_path, "rm -q large", "add new")
+    blob = answer(tmp_path, "rev-parse", "main:large")
+    (tmp_path / ".git/objects" / blob[:2] / blob[2:]).unlink()
+    assert dict(base.changes()) == {"large": "large", "new": None}
 
 
 def test_the_copy_of_a_commit_has_its_files_and_todays_ignored_ones(tmp_path):

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +41,12 @@ class Base(NamedTuple):
 
     def changes(self) -> Iterator[tuple[str, str | None]]:
         """Each file's name, and the one that it had at the commit."""
-        words = iter(names(self.folder, "diff", "--name-status", "--relative", "--find-renames", self.commit, "--"))
+        diff = partial(names, self.folder, "diff", "--name-status", "--relative")
+        try:
+            words = iter(diff("--find-renames", self.commit, "--"))
+        except GitError:
+            # To find renames, git reads every deleted file, and a partial clone may lack one.
+            words = iter(diff("--no-renames", self.commit, "--"))
         for status in words:
             before = next(words)
             yield next(words) if status[0] in "RC" else before, None if status == "A" else before
