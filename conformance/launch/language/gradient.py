@@ -27,6 +27,7 @@ from trainconform.contract.formulas import POLICY
 from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.lazy import torch
 from trainconform.contract.trace.language import OptionRead
+from trainconform.fixtures.comparisons.closeness import vectors
 from trainconform.fixtures.engine.evidence import Deviation
 from trainconform.fixtures.engine.trial import NotCovered, Remark, Violation, flag, part
 from trainconform.fixtures.jobs import sentences
@@ -161,7 +162,7 @@ def _violation(seen: JobSeen, run: JobRun, compared: _Compared, advice: str) -> 
 
 def _require_no_other_terms(seen: JobSeen, step: Step) -> None:
     """A term that does not pass through the tokens, such as a penalty on the weights, shows only at the parameters."""
-    got, right = update.vectors(update.sum_of_passes(step), step.gradient_of_weights)
+    got, right = vectors(update.sum_of_passes(step), step.gradient_of_weights)
     if (error := update.distance(got, right)) > _PARAMETER_TOLERANCE:
         _give_up_beside_unknown_options(seen)
         raise Violation(

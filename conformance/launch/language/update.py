@@ -12,23 +12,16 @@ from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.lazy import torch
 from trainconform.contract.trace.events import Piece, is_folded
 from trainconform.contract.trace.language import PolicyHeld
+from trainconform.fixtures.comparisons.closeness import Tensors, vectors
 from trainconform.fixtures.engine.trial import Remark, Violation
 from trainconform.fixtures.jobs.language.rounding import is_rounding
 from trainconform.reference.update import AdamW, scheduled_rate
 
-Tensors = Mapping[str, "torch.Tensor"]
 _ROUNDING = {"fp32": 1e-4, "fp16": 0.03, "bf16": 0.05}
 
 
 def values_of(pieces: Mapping[str, Piece]) -> dict[str, torch.Tensor]:
     return {name: piece.values for name, piece in pieces.items()}
-
-
-def vectors(*sets: Tensors) -> list[torch.Tensor]:
-    """One for each set, over the names of all. A tensor that a set lacks counts as zeros."""
-    shapes = {name: tensor for tensors in sets for name, tensor in tensors.items()}
-    parts = ([tensors.get(name, 0 * like).double().flatten() for name, like in shapes.items()] for tensors in sets)
-    return [torch.cat([torch.zeros(1, dtype=torch.float64), *tensors]) for tensors in parts]
 
 
 def distance(got: torch.Tensor, right: torch.Tensor) -> float:
