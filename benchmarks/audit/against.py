@@ -76,6 +76,8 @@ def _with_its_parent(job, commit):
     with clone_of(job, commit) as clone:
         # Flow-Factory's example was `flux1.yaml` before it got a folder of its own.
         launch = job.launch if (clone / job.launch).exists() else job.launch.replace("/default", "")
+        # The example has no KL term, whose code some commits change.
+        launch += " --train.kl_beta 0.04" if job is JOBS["grpo"] else ""
         return _compare(_git(clone, "log", "-1", "--format=%h %s"), clone, launch, "HEAD~1")
 
 
