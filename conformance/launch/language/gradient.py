@@ -27,7 +27,7 @@ from trainconform.contract.formulas import POLICY
 from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.lazy import torch
 from trainconform.contract.trace.language import OptionRead
-from trainconform.fixtures.comparisons.closeness import vectors
+from trainconform.fixtures.comparisons.closeness import distance, vectors
 from trainconform.fixtures.engine.evidence import Deviation
 from trainconform.fixtures.engine.trial import NotCovered, Remark, Violation, flag, part
 from trainconform.fixtures.jobs import sentences
@@ -97,7 +97,7 @@ def _compared(run: JobRun, objective: Objective, scales: Sequence[float]) -> Ite
 def _common_factor(compared: _Compared) -> str:
     got, right = compared.vectors()
     factor = float(got @ right / right.square().sum()) if right.any() else 1.0
-    if not math.isclose(factor, 1, rel_tol=1e-3) and update.distance(got, factor * right) < 1e-3:
+    if not math.isclose(factor, 1, rel_tol=1e-3) and distance(got, factor * right) < 1e-3:
         return f"every token weighs {factor:.3g} times what it should"
     return ""
 
@@ -115,7 +115,7 @@ def _odd_terms(compared: _Compared) -> str:
 def _worst_token(run: JobRun, compared: _Compared) -> str:
     got, right = compared.vectors()
     worst = max(compared.expected, key=lambda expected: float((compared.got(expected) - expected.weights).abs().max()))
-    if compared.shares(worst).max() <= 1 or update.distance(got, right) < 1e-6:
+    if compared.shares(worst).max() <= 1 or distance(got, right) < 1e-6:
         worst = max(compared.expected, key=lambda expected: float(compared.shares(expected).max()))
     trained, at = worst.trained, int(compared.shares(worst).argmax())
     sample, weight = trained.sample, float(compared.got(worst)[at])
@@ -163,7 +163,7 @@ def _violation(seen: JobSeen, run: JobRun, compared: _Compared, advice: str) -> 
 def _require_no_other_terms(seen: JobSeen, step: Step) -> None:
     """A term that does not pass through the tokens, such as a penalty on the weights, shows only at the parameters."""
     got, right = vectors(update.sum_of_passes(step), step.gradient_of_weights)
-    if (error := update.distance(got, right)) > _PARAMETER_TOLERANCE:
+    if (error := distance(got, right)) > _PARAMETER_TOLERANCE:
         _give_up_beside_unknown_options(seen)
         raise Violation(
             f"the gradient has a part that the tokens' weights do not explain, in step {step.number}",
@@ -181,7 +181,7 @@ def _holds(run: JobRun, compared: _Compared) -> bool:
         return compared.share <= 1
     # Later steps depend on ratios and on a KL term, which rounding blurs. It may also clip a token by chance.
     got, right = compared.vectors()
-    return bool(compared.step.number) or update.distance(got, right * got.ne(0)) <= _NARROW_TOLERANCE
+    return bool(compared.step.number) or distance(got, right * got.ne(0)) <= _NARROW_TOLERANCE
 
 
 def _if_it_holds(run: JobRun, objective: Objective, scales: Sequence[float]) -> list[_Compared] | None:

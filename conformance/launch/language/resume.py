@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from trainconform.conformance.launch.language.runs import within
-from trainconform.conformance.launch.language.update import distance, values_of
+from trainconform.conformance.launch.language.update import values_of
 from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.trace.events import CheckpointKept
 from trainconform.contract.trace.language import Configured
-from trainconform.fixtures.comparisons.closeness import vectors
+from trainconform.fixtures.comparisons.closeness import distance, vectors
 from trainconform.fixtures.engine.trial import NotCovered, NotReached, Violation
 
 _AS_IF = "as in the run that did not stop"

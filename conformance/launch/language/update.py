@@ -12,7 +12,7 @@ from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.lazy import torch
 from trainconform.contract.trace.events import Piece, is_folded
 from trainconform.contract.trace.language import PolicyHeld
-from trainconform.fixtures.comparisons.closeness import Tensors, vectors
+from trainconform.fixtures.comparisons.closeness import Tensors, distance, vectors
 from trainconform.fixtures.engine.trial import Remark, Violation
 from trainconform.fixtures.jobs.language.rounding import is_rounding
 from trainconform.reference.update import AdamW, scheduled_rate
@@ -22,11 +22,6 @@ _ROUNDING = {"fp32": 1e-4, "fp16": 0.03, "bf16": 0.05}
 
 def values_of(pieces: Mapping[str, Piece]) -> dict[str, torch.Tensor]:
     return {name: piece.values for name, piece in pieces.items()}
-
-
-def distance(got: torch.Tensor, right: torch.Tensor) -> float:
-    """Relative to the larger of the two."""
-    return float((got - right).norm() / max(float(got.norm()), float(right.norm()), 1e-30))
 
 
 def sum_of_passes(step: Step) -> dict[str, torch.Tensor]:
