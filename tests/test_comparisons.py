@@ -53,6 +53,13 @@ def run(project, *options):
     return trainconform("run", "--source", project, "--timeout=400", *options, cwd=project.parent)
 
 
+def toy_against_its_edit(tmp_path, before, old, new):
+    pytest.importorskip("peft")
+    folder = committed(edited_example("toy_sampler", tmp_path / "toy", *before))
+    edit(folder / "train.py", old, new)
+    return trainconform("run", "--adapter=adapter.py:Toy", "--against=main", f"--select={UNCHANGED}", cwd=folder)
+
+
 def test_a_token_mean_by_micro_batch_fails_under_a_loss_without_a_formula(project):
     launches = "SoftByMicroBatch loss_type=sapo", "GRPOTrainer loss_type=sapo steps_per_generation=8"
     launches += ("GRPOTrainer loss_type=bnpo",)
@@ -107,13 +114,25 @@ def test_the_noise_of_a_job_that_samples_by_itself_is_held_fixed(old, new, outco
 
 @pytest.mark.parametrize(("noise", "outcome"), [("noise.flip(0)", "passed"), ("noise[:1].expand_as(noise)", "failed")])
 def test_the_same_noise_for_other_rows_is_no_change_and_shared_noise_is_one(noise, outcome, tmp_path):
-    pytest.importorskip("peft")
     one_timestep = "train.py", "torch.rand(len(advantage), 1, 1, 1) * torch.randn_like(latents[-1])", "NOISE"
     drawn = "train.py", "NOISE", "(lambda noise: noise)(torch.randn_like(latents[-1]))"
-    folder = committed(edited_example("toy_sampler", tmp_path / "toy", *WITH_FRESH_NOISE, one_timestep, drawn))
-    edit(folder / "train.py", "noise: noise", f"noise: {noise}")
-    done = trainconform("run", "--adapter=adapter.py:Toy", "--against=main", f"--select={UNCHANGED}", cwd=folder)
+    done = toy_against_its_edit(tmp_path, [*WITH_FRESH_NOISE, one_timestep, drawn], "noise: noise", f"noise: {noise}")
     assert done.checks[UNCHANGED]["outcome"] == outcome, done
+
+
+def test_a_mended_evaluation_is_told_as_that_and_not_by_the_noise_that_it_draws(tmp_path):
+    from tests.test_own_sampler import EVALUATES
+
+    raises = "train.py", "    if args.evaluates:\n", "    if args.evaluates:\n        args.evaluation_steps\n"
+    done = toy_against_its_edit(tmp_path, [*EVALUATES, raises], "args.evaluation_steps", "args.steps")
+    assert done.checks[UNCHANGED]["message"] == "the job's evaluation no longer raises", done
+
+
+def test_a_new_option_whose_default_is_the_old_constant_is_no_change(tmp_path):
+    known_to_the_launcher = "adapter.py", '{"rollouts": ', '{"weight_decay": "--decay", "rollouts": '
+    added = "parser.add_argument('--decay', type=float, default=0.01)\nargs = parser"
+    done = toy_against_its_edit(tmp_path, [known_to_the_launcher], "args = parser", added)
+    assert done.checks[UNCHANGED]["outcome"] == "passed", done
 
 
 def test_a_project_that_only_depends_on_trl_is_compared(project):
