@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.audit.against import JOBS, clone_of
-from tests.commands import ROOT, checkout, command
+from tests.commands import ROOT, checkout, command, trainconform
 from trainconform.conformance import all_laws
 
 EIGHT_CONTRACTS = "flatten,sigmas,split,schedule,conditioning,guidance,sde,gradient"
@@ -153,19 +153,23 @@ def test_noting_changed_lines(name, contracts, figure, tmp_path):
 @pytest.mark.parametrize("name", ["trl", "flow-grpo", "grpo", "miles"])
 def test_the_comparisons(name, figure, tmp_path):
     checkout((job := JOBS[name]).checkout)
-    others = [
-        law for law in all_laws() if law.startswith("launch.") and law not in ("launch.layout", "launch.unchanged")
-    ]
-    kinds = [["--select", ",".join(others)], ["--select=launch"], ["--select=launch", "--against=HEAD"]]
+    laws = {law for law in all_laws() if law.startswith("launch.")} - {"launch.unchanged"}
 
-    def seconds(clone, options):
+    def timed(clone, selected, *more):
+        selected = selected | ({"launch.unchanged"} if more else set())
         started, launch = time.perf_counter(), ("--source", clone, "--launch", job.launch)
-        assert subprocess.run(command("run", *launch, *options), cwd=tmp_path, capture_output=True).returncode in (0, 1)
-        return time.perf_counter() - started
+        done = trainconform("run", *launch, "--select", ",".join(selected), *more, cwd=tmp_path)
+        assert done.status in (0, 1)
+        failed = {law for law, check in done.checks.items() if check["outcome"] == "failed"}
+        return time.perf_counter() - started, failed
 
     with clone_of(job) as clone:
-        plain, with_layout, against = (seconds(clone, options) for options in kinds)
-    try:
-        figure(f"{job.checkout}: with launch.layout", with_layout / plain, "×", at_most=1.3)
-    finally:
-        figure(f"{job.checkout}: with --against too", against / with_layout, "×", at_most=1.6)
+        plain, failed = timed(clone, laws - {"launch.layout"})
+        with_layout, _ = timed(clone, laws)
+        ratios = [("launch.layout", with_layout / plain, 1.3)]
+        ratios += [("--against too", timed(clone, laws - failed, "--against=HEAD")[0] / with_layout, 1.6)]
+        if failed:
+            ratios += [("a failure to inherit", timed(clone, laws, "--against=HEAD")[0] / with_layout, 1.6)]
+    with contextlib.ExitStack() as each_is_recorded:
+        for what, ratio, target in reversed(ratios):
+            each_is_recorded.callback(figure, f"{job.checkout}: with {what}", ratio, "×", at_most=target)
