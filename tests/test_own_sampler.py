@@ -178,7 +178,7 @@ evaluate()
 """
     edits = (LOOP, evaluate + LOOP), ("    optimizer.zero_grad()\n", "    optimizer.zero_grad()\n    evaluate()\n")
     (launch,), found = launched(toy(*(("train.py", *edit) for edit in edits)))
-    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 9)
+    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 9), launch
 
 
 def test_a_job_that_trains_another_network_is_named_as_such(toy):
