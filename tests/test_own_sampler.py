@@ -5,9 +5,11 @@ from functools import partial
 
 import pytest
 
-from tests.commands import checkout_to_launch, trainconform
+from tests.commands import checkout_to_launch, committed, trainconform
 from tests.forks import edited_example
+from tests.own_objective import edit
 from tests.test_launches import launched
+from tests.test_since import marked
 
 pytest.importorskip("peft")
 
@@ -179,6 +181,25 @@ evaluate()
     edits = (LOOP, evaluate + LOOP), ("    optimizer.zero_grad()\n", "    optimizer.zero_grad()\n    evaluate()\n")
     (launch,), found = launched(toy(*(("train.py", *edit) for edit in edits)))
     assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 9), launch
+
+
+@pytest.mark.parametrize("busy", ["pass", "__import__('time').sleep(999)", "while True: rewards.spin()"])
+def test_a_job_that_the_suite_must_stop_still_tells_the_lines_that_each_rank_ran(busy, toy):
+    endless = ("train.py", "range(args.iterations)", "range(10**9)"), ("adapter.py", "False)", "False, ends=False)")
+    # The second rank never comes back from the last step of the run, which the first rank's next sample ends.
+    last_step = "    optimizer.zero_grad()\n"
+    stays = f"{last_step}    accelerator.wait_for_everyone()\n"
+    stays += f"    if rank and iteration == args.iterations - 1:\n        {busy}\n"
+    spins = "rewards.py", "def score(", "def spin():\n    pass\n\n\ndef score("
+    # A forward through DDP would wait for the second rank.
+    samples_alone = "train.py", "v = model(", "v = (model if torch.is_grad_enabled() else lora)("
+    folder = committed(toy(*endless, ("train.py", last_step, stays), spins, samples_alone))
+    branches = "".join(f"    if rank == {rank}:\n        on_rank = {rank}\n" for rank in range(3))
+    edit(folder / "train.py", ("range(10**9):\n", f"range(10**9):\n{branches}"))
+    done = trainconform("run", "--adapter=adapter.py:Toy", "--select=launch.gradient", "--since=main", cwd=folder)
+    assert done.ids("passed") == {"launch.gradient"}, done
+    assert marked(done, ran=False) == ["on_rank = 2"]
+    assert {"on_rank = 0", "on_rank = 1"} < set(marked(done, ran=True))
 
 
 def test_a_job_that_trains_another_network_is_named_as_such(toy):

@@ -1,6 +1,11 @@
 """`--since`: which changed lines ran under a law."""
 
 import importlib
+import multiprocessing
+import os
+import resource
+import runpy
+import signal
 import sys
 import textwrap
 from pathlib import Path
@@ -76,6 +81,26 @@ def test_an_import_inside_a_function_neither_loses_lines_nor_gives_them_to_anoth
         importlib.import_module("outer").run()
     ran = {Path(file).stem: lines for file, lines in log.read().items() if lines}
     assert ran == {"inner": {2, 3}, "outer": {5, 6}}
+
+
+def test_a_process_that_is_killed_while_it_saves_its_lines_spoils_no_others(tmp_path):
+    (script := tmp_path / "script.py").write_text("ran = 1\n")
+    log = LineLog(tmp_path, tmp_path)
+
+    def work(most_bytes):
+        with log.noting():
+            runpy.run_path(str(script))
+        # The system kills the process at the write that passes the limit.
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+        log.save()
+
+    for most_bytes, status in ((10, -signal.SIGXFSZ), (10_000, -signal.SIGXFSZ), (10**9, os.EX_OK)):
+        (process := multiprocessing.get_context("fork").Process(target=work, args=(most_bytes,))).start()
+        process.join()
+        assert process.exitcode == status
+    assert log.read() == {str(script): {1}}
 
 
 def test_lines_count_from_workers_ranks_and_launches_and_add_up_over_stages(tmp_path):
