@@ -77,7 +77,8 @@ def test_an_import_inside_a_function_neither_loses_lines_nor_gives_them_to_anoth
     (tmp_path / "outer.py").write_text("import inner\n\n\ndef run():\n    got = inner.run()\n    return got\n")
     monkeypatch.syspath_prepend(tmp_path)
     log = LineLog(tmp_path, tmp_path)
-    with patch.dict(sys.modules), log.noting():
+    # In this order, since coverage does not survive being dropped from sys.modules.
+    with log.noting(), patch.dict(sys.modules):
         importlib.import_module("outer").run()
     ran = {Path(file).stem: lines for file, lines in log.read().items() if lines}
     assert ran == {"inner": {2, 3}, "outer": {5, 6}}
