@@ -63,10 +63,15 @@ class Launcher:
     """The pip extra of trainconform that brings them, if there is one."""
 
     uses_ray: bool = False
-    """Whether the entry point starts its own ranks, as ray actors."""
+    """Whether the entry point starts its own ranks, as ray actors. Ray must then be installed."""
 
     samples_itself: bool = False
     """Whether each rank samples with its own model and decodes with the checkpoint's VAE, and has no `Engine`."""
+
+    @property
+    def needs(self) -> list[str]:
+        """The `libraries`, with ray if that is used."""
+        return [*self.libraries, *["ray"] * self.uses_ray]
 
     def defaults(self) -> Mapping[str, Any]:
         """With `reads_yaml`: the trainer's value for each flag that a file may leave out."""
