@@ -10,10 +10,10 @@ import torch
 from tests.commands import checkout, trainconform
 from tests.forks import examine
 from trainconform.adapters import Miles, Slime
-from trainconform.fixtures.adapters import megatron
 from trainconform.fixtures.adapters.slime.job.process_state import ProcessState, globals_of
 from trainconform.fixtures.checkpoints.families.causal import fresh_model
 from trainconform.fixtures.hosting.host import Host
+from trainconform.fixtures.jobs.stand_ins import megatron
 from trainconform.fixtures.ranks.lockstep import run_in_lockstep
 from trainconform.runner.target import recognise
 
@@ -67,7 +67,7 @@ def test_the_model_joins_a_sequence_as_megatron_deals_it(tmp_path, monkeypatch):
     import torch.distributed as dist
     from megatron.core import parallel_state, utils
 
-    from trainconform.fixtures.adapters.megatron.model import Gpt
+    from trainconform.fixtures.jobs.stand_ins.megatron.model import Gpt
 
     for name, answer in [("group", lambda: dist.group.WORLD), ("world_size", lambda: 2), ("rank", dist.get_rank)]:
         monkeypatch.setattr(parallel_state, f"get_context_parallel_{name}", answer)

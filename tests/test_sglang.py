@@ -14,12 +14,12 @@ from trainconform.contract.errors import NotSupported
 from trainconform.contract.launches import Served
 from trainconform.contract.policies import CONTRACTS, Declared
 from trainconform.contract.trace import Trace
-from trainconform.fixtures.adapters.miles_diffusion.sglang import library
-from trainconform.fixtures.adapters.miles_diffusion.sglang.errors import Rejected
-from trainconform.fixtures.adapters.miles_diffusion.sglang.servers import Cluster
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.hosting import link
 from trainconform.fixtures.samplers.diffusion.serving import EngineSampler, Plan
+from trainconform.fixtures.samplers.diffusion.sglang import library
+from trainconform.fixtures.samplers.diffusion.sglang.errors import Rejected
+from trainconform.fixtures.samplers.diffusion.sglang.servers import Cluster
 from trainconform.launches import Engine, Recipe, Request
 
 QUERY, KEY = "transformer_blocks.0.attn.to_q", "transformer_blocks.59.attn.to_k"
