@@ -16,13 +16,13 @@ from trainconform.fixtures.adapters import SHIPPED
 ADAPTERS = Path(__file__).with_name("adapters")
 # Two runs side by side may need the same release.
 _INSTALLING = threading.Lock()
-_NARROWED = """from trainconform.adapters import {0}
+_NARROWED = """from {module} import {base}
 
 
-class Narrowed({0}):
+class Narrowed({base}):
     def policies_for(self, contract):
         declared = super().policies_for(contract)
-        return [policy for policy in declared if policy.mode in {1!r} or contract not in {2!r}]
+        return [policy for policy in declared if policy.mode in {modes!r} or contract not in {contracts!r}]
 """
 
 
@@ -45,15 +45,27 @@ def install(release: str, packages: Path) -> Path:
     return folder
 
 
+def _narrowed(run: Run, out: Path) -> str:
+    """Writes a subclass of the row's adapter that has only the row's modes, and gives its name for `--adapter`."""
+    if run.row.adapter in SHIPPED:
+        module, base = "trainconform.adapters", SHIPPED[run.row.adapter].target.partition(":")[2]
+    else:
+        file, _, base = run.row.adapter.partition(":")
+        module = Path(shutil.copy(ADAPTERS / file, out)).stem
+    contracts = [name.partition(".")[0] for name in run.select]
+    (out / "narrowed.py").write_text(
+        _NARROWED.format(module=module, base=base, modes=run.row.modes, contracts=contracts)
+    )
+    return "narrowed.py:Narrowed"
+
+
 def certify(run: Run, source: Path | None, packages: Path, out: Path) -> list[dict[str, Any]]:
     """The checks of the report, which is left in `out`."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
     adapter = run.row.adapter if run.row.adapter in SHIPPED else str(ADAPTERS / run.row.adapter)
     if run.row.modes:
-        base, selected = SHIPPED[adapter].target.partition(":")[2], [name.partition(".")[0] for name in run.select]
-        (out / "narrowed.py").write_text(_NARROWED.format(base, run.row.modes, selected))
-        adapter = "narrowed.py:Narrowed"
+        adapter = _narrowed(run, out)
     imported = []
     if run.row.settings or adapter == "job":
         with _INSTALLING:
