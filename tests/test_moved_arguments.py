@@ -8,7 +8,7 @@ import pytest
 from tests.forks import examine, with_outcome
 from trainconform.adapters import FlowGrpo
 from trainconform.contract.errors import SeamMoved
-from trainconform.fixtures.adapters.calling import call
+from trainconform.fixtures.hosting.calling import call
 from trainconform.reference.trainer import sde
 from trainconform.runner.target import recognise
 
