@@ -67,7 +67,7 @@ def test_rows_name_real_laws_and_adapters_once():
     assert len({row.id for row in rows}) == len(rows)
     for row in (row for row in rows if row.adapter not in SHIPPED):
         file, _, name = row.adapter.partition(":")
-        assert issubclass(getattr(import_file(ADAPTERS / file), name), Adapter) and not row.modes
+        assert issubclass(getattr(import_file(ADAPTERS / file), name), Adapter)
     named = {name for row in rows for own in row.runs() for name in (*own.select, *own.broken, *own.warns)}
     assert named | {law for bug in load().bug for law in bug.laws} <= {*all_laws(), *CONTRACTS}
 

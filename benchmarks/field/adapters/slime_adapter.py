@@ -86,6 +86,8 @@ class PacksOnEachRank(Slime):
         return [Payload([pairs[tokens[0]] for tokens in shard["tokens"]], None, None) for shard in shards]
 
     def pack_rank(self, case: PackingCase, lengths: list[int]) -> list[list[int]]:
+        # Where megatron-core is installed, that module imports it, and it does without a Triton this old.
+        vars(import_module("triton"))["__version__"] = "0"
         module, why = import_module("slime.backends.megatron_utils.data"), "the case gives Megatron's parallel sizes"
         self.patch(module, "mpu", _parallel_state(case), why=why)
         self.patch(import_module("megatron.core.utils"), "get_model_config", lambda chunk: chunk.config, why=why)
