@@ -6,3 +6,4 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
 # Likewise, so that the collector does not walk all of torch again and again.
 gc.set_threshold(100_000)
+from tests.namespaces import pytest_pyfunc_call as pytest_pyfunc_call

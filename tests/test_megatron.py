@@ -113,6 +113,7 @@ def test_a_job_that_does_not_start_is_no_violation(tmp_path):
 
 
 @needs_megatron
+@pytest.mark.in_namespaces
 def test_miless_ppo_recipe_passes_once_it_whitens_over_all_ranks(tmp_path):
     file, recipe = "miles/backends/training_utils/loss_hub/advantages.py", "examples/ppo/run_qwen3_4b_ppo.py"
     source = edited(MILES, tmp_path, file, "effective_dp.group", "intra_dp_cp.group")

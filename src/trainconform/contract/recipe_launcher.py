@@ -69,7 +69,7 @@ class RecipeLauncher(Launcher):
     """Those that only the rest of the job imports. Any other import of its files must be installed, or a stand-in."""
 
     of_the_model: Sequence[str] = ()
-    """Variables and calls that give the options of the model's shape. One that cannot be resolved is left out."""
+    """Variables that give the options of the model's shape. One that cannot be resolved is left out."""
 
     def preload(self) -> None:
         """Makes the slow imports, so that the processes which are forked later need not."""
