@@ -221,7 +221,7 @@ def test_a_variable_that_the_launcher_insists_on_is_unknown(read):
 def test_a_missing_library_is_not_blamed(read):
     with pytest.raises(CannotRun, match=r"go\.py:4.*install no_such_library") as error:
         read("import no_such_library")
-    assert type(error.value) is CannotRun
+    assert type(error.value) is CannotRun and "stand-in" not in str(error.value)
 
 
 @pytest.mark.parametrize(
