@@ -1,6 +1,8 @@
 import gc
 import os
 
+from tests.namespaces import pytest_pyfunc_call as pytest_pyfunc_call
+
 # As in a supervised run: with one thread, real ranks can be forked from this process.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
