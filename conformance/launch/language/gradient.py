@@ -14,6 +14,7 @@ from trainconform.conformance.judging import blame
 from trainconform.conformance.judging.tolerance import DRIFTS
 from trainconform.conformance.launch.declaring import MOVES_NOTHING, how_to_declare, label
 from trainconform.conformance.launch.language import update
+from trainconform.conformance.launch.language.critic import require_the_critics_gradient
 from trainconform.conformance.launch.language.runs import (
     OWN_OBJECTIVE,
     finished,
@@ -262,6 +263,8 @@ def _unseen_terms(run: JobRun, objective: Objective, held: list[_Compared]) -> I
         could_show = is_on.get(name, math.isfinite(recipe.dual_clip)) and (not run.is_on_policy or name == "kl_beta")
         if could_show and all(one.share <= 1 for one in _compared(run, objective._replace(recipe=other), all_scales)):
             yield run.options.flag(name), MOVES_NOTHING
+    if recipe.estimator == "gae" and math.isfinite(recipe.value_clip_range):
+        yield "the critic's clip", "the critic steps at its real rate, which moves no value that far"
     for formula in (formula for formula in objective.formulas if formula.terms):
         undeclared = objective._replace(formulas=objective.formulas.without(formula))
         if all(one.share <= 1 for one in _compared(run, undeclared, all_scales)):
@@ -297,6 +300,8 @@ def require_gradients(seen: JobSeen) -> Remark:
             for step in run.steps if run.is_exact and not run.options.further_terms else ():
                 with part(step.number):
                     _require_no_other_terms(seen, step)
+            if holding and run.is_exact and holding[0].recipe.estimator == "gae":
+                require_the_critics_gradient(run, holding[0])
             if holding and run is seen.exact:
                 objective, held = holding
                 share = max((compared.share for compared in held), default=0.0)

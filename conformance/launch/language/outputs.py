@@ -11,7 +11,7 @@ from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Launch
 from trainconform.contract.trace.language import DropoutAsked, ImagesProcessed
 from trainconform.fixtures.engine.trial import Remark, Violation, flag
-from trainconform.fixtures.jobs.language.rounding import is_rounding
+from trainconform.fixtures.jobs.language.rounding import ROUNDED_WEIGHTS, is_rounding
 
 _ALONE = "the outputs of that sample alone, on the weights of that moment"
 # An adapter's dropout touches only what has been learned so far. Up to this share it is the usual setting.
@@ -144,7 +144,13 @@ def require_the_trainers_weights(seen: JobSeen) -> None:
     for run in finished(seen):
         with within(seen, run):
             for sample in run.samples:
-                if sample.sampling_error is not None and not is_rounding(sample.sampling_error, run.precision):
+                is_rounded = run.is_exact and any(turn.generated.on_rounded_weights for turn in sample.turns)
+                precision = ROUNDED_WEIGHTS if is_rounded else run.precision
+                if any(turn.generated.has_a_stale_prefix for turn in sample.turns):
+                    summary, got = "the engine's prefix cache outlives its weights", f"a stale prefix, for {sample}"
+                    expected = "a cache that is reset with each weight sync"
+                    raise Violation(summary, kind="stale-prefix", expected=expected, got=got, line=sample.request.line)
+                if sample.sampling_error is not None and not is_rounding(sample.sampling_error, precision):
                     is_padded_right = any(turn.prompt.is_padded_right for turn in sample.turns)
                     cause = "it has other weights, such as old ones or the base model's, or is given other positions"
                     raise Violation(

@@ -80,6 +80,9 @@ def require_resuming(seen: JobSeen) -> None:
         # A job that stops and resumes by itself has no later step that is known to be right.
         has_stopped = sum(bool(event.library) for event in exact.trace.all(Configured)) > 1
         for step, right in zip(run.steps, rest[:1] if has_stopped else rest, strict=False):
+            # Which of its spare groups a job throws away is its own choice.
+            if any(sample.moment <= right.number for sample in exact.spare_samples):
+                break
             _require_the_same_step(run, step, exact, right)
         if len(run.steps) != len(rest):
             summary = "after resuming, it has lost count of its steps"

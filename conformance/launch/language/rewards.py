@@ -167,11 +167,13 @@ def require_rewards(seen: JobSeen) -> Remark:
     for run in finished(seen):
         with within(seen, run):
             derived |= _require_own_arguments(run)
-        for step in run.steps[: 1 if has_own_objective(seen) else None]:
+        for step in run.steps[: 1 if has_own_objective(seen) else None] if run.options.follows_rewards else ():
             with within(seen, run, step.number):
                 is_excused |= _require_directions(seen, run, step)
     why = "it is no value of a data set that the suite has seen, so only its agreement within a group was judged"
     unjudged = {f"the rewards' `{name}`": why for name in sorted(derived)}
+    if not seen.exact.options.follows_rewards:
+        unjudged["the direction of the samples"] = "under its options, an advantage need not follow the reward"
     if is_excused:
         unjudged["the direction of some samples"] = f"{seen.declared.own.file} lets them go against their rewards"
     return Remark(0, "every reward reaches its sample", unjudged=unjudged)

@@ -179,8 +179,9 @@ def _require_the_schedule(run: JobRun) -> None:
         raise _violation(run.steps[-1], "no-rate", "the learning rate has been 0 throughout", "a positive one", 0)
     if options.schedule is None or (options.schedule != "constant" and not options.steps):
         return
-    lengths = zip((options.steps or 0, options.warmup_steps), options.real_schedule or (0, 0), strict=True)
-    choices = product(*lengths) if options.real_schedule else [(options.steps or 0, options.warmup_steps)]
+    length = (options.steps or 0) // options.steps_per_rate
+    lengths = zip((length, options.warmup_steps), options.real_schedule or (0, 0), strict=True)
+    choices = product(*lengths) if options.real_schedule else [(length, options.warmup_steps)]
     violations = [_against_the_schedule(run, *choice) for choice in choices]
     if violations[0] and all(violations):
         raise violations[0]
@@ -190,7 +191,8 @@ def _against_the_schedule(run: JobRun, steps: int, warmup_steps: int) -> Violati
     options, rates = run.options, [step.ranks[0].accumulated.rates for step in run.steps]
     schedule = options.schedule or ""
     shares = [
-        scheduled_rate(step.number, steps, warmup_steps, schedule, options.final_rate_share) for step in run.steps
+        scheduled_rate(step.number // options.steps_per_rate, steps, warmup_steps, schedule, options.final_rate_share)
+        for step in run.steps
     ]
     # Where no option gives the rate, the job's own highest does.
     full = options.learning_rate or max(map(max, rates)) / (max(shares) or 1)
@@ -198,7 +200,8 @@ def _against_the_schedule(run: JobRun, steps: int, warmup_steps: int) -> Violati
         # Further groups may have rates of their own.
         if not any(math.isclose(rate, full * share, rel_tol=1e-6) for rate in of_groups):
             summary = f"the learning rate does not follow {options.flag('learning_rate')} and its schedule"
-            expected = f"{full * share:.4g} ({schedule} over {steps} steps, {warmup_steps} of them a warm-up)"
+            unit = "steps" if options.steps_per_rate == 1 else "rollouts"
+            expected = f"{full * share:.4g} ({schedule} over {steps} {unit}, {warmup_steps} of them a warm-up)"
             return _violation(step, "rate", summary, expected, f"{max(of_groups):.4g}")
     return None
 

@@ -94,6 +94,10 @@ class JobOptions:
     """Whether the job has been shrunk to its `steps`. Otherwise the suite stops it."""
     rollouts_per_epoch: int | None = None
     """Where each row of the data has a prompt of its own."""
+    draws_spare_groups: bool = False
+    """Whether it may draw more groups than a rollout has, and throw some away."""
+    real_ranks: int | None = None
+    """Of a job that starts its ranks itself, as on ray."""
 
     max_new_tokens: int | None = None
     longest_prompt: int | None = None
@@ -110,6 +114,10 @@ class JobOptions:
     reward_weights: Mapping[str, float] = field(default_factory=dict)
     objective: TokenRecipe | None = None
     no_objective_because: str = ""
+    follows_rewards: bool = True
+    """Whether a sample's advantage rises with its reward. It need not under a critic or a teacher."""
+    whitens_by_token: bool = False
+    """Whether whitening counts a sample's advantage once for each of its tokens."""
     policies: Mapping[str, Any] = field(default_factory=dict)
     """As in {"advantages.std": "none"}."""
     further_terms: str = ""
@@ -121,6 +129,8 @@ class JobOptions:
 
     learning_rate: float | None = None
     schedule: Literal["constant", "linear", "cosine"] | None = None
+    steps_per_rate: int = 1
+    """The schedule moves on after so many steps, and counts its warm-up in those units."""
     warmup_steps: int = 0
     real_schedule: tuple[int, int] | None = None
     """The real job's steps and warm-up steps, where a schedule may have them from constants that nothing shrinks."""

@@ -13,7 +13,7 @@ from trainconform.contract.observation import Line
 from trainconform.contract.policies import Declared
 from trainconform.contract.trace import Trace
 from trainconform.contract.trace.events import Ended, Forwarded, Stepped, Stepping
-from trainconform.contract.trace.language import Accumulated, Configured, Prompt, Requested, Tokens
+from trainconform.contract.trace.language import Accumulated, Configured, Generated, Prompt, Requested, Tokens
 
 
 class Turn(NamedTuple):
@@ -22,6 +22,9 @@ class Turn(NamedTuple):
     completion: Tokens
     """Up to its first end token."""
     hidden: torch.Tensor
+    moment: int
+    """How many optimizer steps had been taken when it was drawn."""
+    generated: Generated
 
     @property
     def prompt(self) -> Prompt:
@@ -36,7 +39,7 @@ class Sample:
     repeat: int
     marker: Tokens
     moment: int
-    """How many optimizer steps had been taken when it was drawn."""
+    """That of its last turn."""
     turns: list[Turn] = field(default_factory=list)
     traits: set[str] = field(default_factory=set)
     tokens: Tokens = ()
@@ -50,9 +53,21 @@ class Sample:
     reward: float | None = None
     """Their weighted sum."""
     sampling_error: torch.Tensor | None = None
-    """How far the sampler's hidden states are from those of the sample alone, on the weights of its `moment`."""
+    """How far the sampler's hidden states are from those of the sample alone, on the weights of each turn's moment."""
     old_log_probs: torch.Tensor | None = None
     reference_log_probs: torch.Tensor | None = None
+    values: torch.Tensor | None = None
+    """A critic's, before it was trained on the sample."""
+
+    @property
+    def reported_log_probs(self) -> list[float]:
+        """By the engine, where one has drawn it."""
+        rows = (
+            turn.generated.log_probs[turn.row][: len(turn.completion)]
+            for turn in self.turns
+            if turn.generated.log_probs
+        )
+        return [value for row in rows for value in row][: len(self.places)]
 
     @property
     def prompt(self) -> Prompt:
@@ -125,6 +140,19 @@ class Stray(NamedTuple):
     loss_line: Line | None
 
 
+class Appraised(NamedTuple):
+    """One sample in one backward pass of a critic."""
+
+    sample: Sample
+    step: int
+    micro_batch: tuple[int, int]
+    values: torch.Tensor
+    gradient: torch.Tensor
+    has_strays: bool
+    """Whether the pass also has a gradient at places that belong to no sampled token."""
+    loss_line: Line | None
+
+
 class RankStep(NamedTuple):
     accumulated: Accumulated
     before: Stepping
@@ -169,6 +197,9 @@ class JobRun:
     words: Mapping[int, str] = field(default_factory=dict)
     """The text of each token that occurs."""
     prompt_texts: Mapping[Tokens, str] = field(default_factory=dict)
+    appraisals: Sequence[Appraised] = ()
+    spare_samples: Sequence[Sample] = ()
+    """Those of the groups that it has drawn and thrown away, as its options allow."""
 
     @property
     def is_exact(self) -> bool:

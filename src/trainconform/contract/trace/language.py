@@ -65,8 +65,26 @@ class DataGiven(NamedTuple):
     rows: Sequence[DataRow]
 
 
+class HeldOut(NamedTuple):
+    """A request whose prompt has one of these texts is an evaluation."""
+
+    texts: Sequence[str]
+
+
+class Rendered(NamedTuple):
+    """A conversation that the job has given to a chat template, as that renders it for generation."""
+
+    messages: str
+    last_message: str
+    tokens: Tokens
+    tool_call: tuple[str, str] | None
+    has_tools: bool
+    is_binding: bool
+    """Whether it has the options of the job's config, so that the job's own rendering does not replace it."""
+
+
 class Template(NamedTuple):
-    """A conversation, as its chat template renders it for generation."""
+    """The `Rendered` conversation from which a request was made."""
 
     tokens: Tokens
     tokens_in_request: Tokens
@@ -95,9 +113,12 @@ class Prompt(NamedTuple):
     """Without those that the attention mask hides."""
     is_padded_right: bool
     template: Template | None
+    """The planner finds it."""
     images: str
     """The key of its `ImagesProcessed`, or empty."""
     has_its_images: bool
+    with_placeholders: Tokens = ()
+    """Where it has images: its tokens, with each image as the one placeholder that a template gives."""
 
 
 class Decoding(NamedTuple):
@@ -148,6 +169,12 @@ class Generated(NamedTuple):
     """Without the padding after them."""
     hidden: torch.Tensor
     """(rows, new tokens, width): the last hidden state from which each token was drawn."""
+    log_probs: Sequence[Sequence[float]] = ()
+    """Those that an engine has reported."""
+    on_rounded_weights: bool = False
+    """Whether an engine in fp32 was sent its weights in a narrower dtype."""
+    has_a_stale_prefix: bool = False
+    """Whether an engine had a prompt's beginning in its cache, from the weights that it had before."""
 
 
 class Rewarded(NamedTuple):
@@ -162,6 +189,12 @@ class Rewarded(NamedTuple):
     line: Line | None
     own_value: float | None = None
     """What the function gave, before `value` took its place."""
+
+
+class OfTheCritic(NamedTuple):
+    """A `Forwarded` of a value model, with a value for each token, or its `Differentiated`, or its `Stepped`."""
+
+    event: Any
 
 
 class Computed(NamedTuple):
