@@ -11,7 +11,9 @@ from trainconform.contract.errors import CannotRun, NotSupported
 from trainconform.contract.recipe import Recipe
 from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.engine.probe import Setup
+from trainconform.fixtures.jobs.choosing import MOST_LAUNCHES
 from trainconform.fixtures.jobs.finding import Launch, shipped
+from trainconform.fixtures.jobs.launcher import JobLauncher
 from trainconform.fixtures.probes.launch import LAUNCHES
 from trainconform.fixtures.probes.preparing import command_of, launcher_of, runs_of
 from trainconform.reports.secrets import hidden, secrets_in
@@ -65,7 +67,12 @@ def write_survey() -> None:
 
 
 def _survey(setup: Setup) -> list[Surveyed]:
-    return [_surveyed(setup, launch) for launch in shipped(launcher_of(setup), setup.host.code.roots[0][0]).launches]
+    launcher = launcher_of(setup)
+    found = [_surveyed(setup, launch) for launch in shipped(launcher, setup.host.code.roots[0][0]).launches]
+    # Every launch that the settings name is run, and a run that names none chooses a few of these.
+    if isinstance(launcher, JobLauncher) and sum(launch.is_supported for launch in found) > MOST_LAUNCHES:
+        return [launch for launch in found if not launch.is_supported]
+    return found
 
 
 def survey_in_child(order: Order) -> list[Surveyed]:

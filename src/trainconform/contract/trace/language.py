@@ -16,6 +16,8 @@ class Configured(NamedTuple):
     options: JobOptions
     library: str = ""
     """The one that was recognised, if any."""
+    identity: str = ""
+    """Equal for jobs that are the same once they are shrunk, where the library can tell."""
 
 
 class Overridden(NamedTuple):
