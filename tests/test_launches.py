@@ -24,14 +24,6 @@ TOY = "--adapter", "adapter.py:Toy", "-n", "1"
 ADAPTERS_BYTECODE = f"adapter.{sys.implementation.cache_tag}"
 SYNC = "    server.push(dict(model.named_parameters()))\n"
 STEP = "    optimizer.step()\n"
-AS_A_RAY_ACTOR = [
-    ("adapter.py", '    scripts = ("*.sh",)\n', '    scripts = ("*.sh",)\n    uses_ray = True\n'),
-    ("train.py", "import serving\n", "import ray\nimport serving\n"),
-    ("train.py", "serving.Client()", "ray.remote(serving.Client).remote()"),
-    ("train.py", SYNC, "    ray.get(server.push.remote(model.state_dict()))\n"),
-    ("train.py", "[server.generate(", "[server.generate.remote("),
-    ("train.py", "in groups:", "in ray.get(groups):"),
-]
 
 
 @pytest.fixture
@@ -132,11 +124,6 @@ def test_a_launch_that_hangs_ends_in_a_whole_report_and_leaves_no_process(toy):
     done = trainconform("run", *TOY, "--timeout", "3", cwd=folder, env={"TEST_MARK": mark})
     assert done.status == 3 and "hung at train.py:" in done.report["launches"][0]["reason"], done
     assert not marked_processes(mark)
-
-
-def test_ray_actors_are_stood_in_for(toy):
-    (launch,), findings = launched(toy(*AS_A_RAY_ACTOR))
-    assert (launch.outcome, findings) == ("passed", {}), launch.reason
 
 
 def test_a_text_of_one_length_is_tried_at_its_real_length(toy):

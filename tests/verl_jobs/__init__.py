@@ -1,0 +1,1 @@
+"""Whole jobs of verl, as its users launch them."""
