@@ -138,6 +138,18 @@ class SamplesWithoutAdapter(GRPOTrainer):
             return super()._generate(*args, **kwargs)
 
 
+class NeverSyncs(GRPOTrainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.vllm_generation.sync_weights = lambda: None
+
+
+class WeightsUnbounded(GRPOTrainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.vllm_importance_sampling_clip_max = None
+
+
 class OptimizerForgotten(GRPOTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint):
         super()._load_optimizer_and_scheduler(checkpoint)

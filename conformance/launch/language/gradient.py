@@ -182,6 +182,8 @@ def _holds(run: JobRun, compared: _Compared) -> bool:
         return compared.share <= 1
     # Later steps depend on ratios and on a KL term, which rounding blurs. It may also clip a token by chance.
     got, right = compared.vectors()
+    doubt = torch.cat([expected.doubt for expected in compared.expected])
+    right = got.clamp(right - doubt, right + doubt)
     return bool(compared.step.number) or distance(got, right * got.ne(0)) <= _NARROW_TOLERANCE
 
 
@@ -263,6 +265,12 @@ def _unseen_terms(run: JobRun, objective: Objective, held: list[_Compared]) -> I
         could_show = is_on.get(name, math.isfinite(recipe.dual_clip)) and (not run.is_on_policy or name == "kl_beta")
         if could_show and all(one.share <= 1 for one in _compared(run, objective._replace(recipe=other), all_scales)):
             yield run.options.flag(name), MOVES_NOTHING
+    least, most = recipe.correction_bounds
+    for name, bounds in [("correction_floor", (0.0, most)), ("correction_bounds", (least, math.inf))]:
+        if recipe.correction != "none" and bounds != recipe.correction_bounds:
+            unbounded = objective._replace(recipe=replace(recipe, correction_bounds=bounds))
+            if all(one.share <= 1 for one in _compared(run, unbounded, all_scales)):
+                yield run.options.flag(name), MOVES_NOTHING
     if recipe.estimator == "gae" and math.isfinite(recipe.value_clip_range):
         yield "the critic's clip", "the critic steps at its real rate, which moves no value that far"
     for formula in (formula for formula in objective.formulas if formula.terms):

@@ -11,7 +11,7 @@ from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Launch
 from trainconform.contract.trace.language import DropoutAsked, ImagesProcessed
 from trainconform.fixtures.engine.trial import Remark, Violation, flag
-from trainconform.fixtures.jobs.language.rounding import ROUNDED_WEIGHTS, is_rounding
+from trainconform.fixtures.jobs.language.rounding import ROUNDED_WEIGHTS, is_rounding, of_an_engine
 
 _ALONE = "the outputs of that sample alone, on the weights of that moment"
 # An adapter's dropout touches only what has been learned so far. Up to this share it is the usual setting.
@@ -146,6 +146,8 @@ def require_the_trainers_weights(seen: JobSeen) -> None:
             for sample in run.samples:
                 is_rounded = run.is_exact and any(turn.generated.on_rounded_weights for turn in sample.turns)
                 precision = ROUNDED_WEIGHTS if is_rounded else run.precision
+                if sample.reported_log_probs:
+                    precision = of_an_engine(sample.turns[0].hidden, precision)
                 if any(turn.generated.has_a_stale_prefix for turn in sample.turns):
                     summary, got = "the engine's prefix cache outlives its weights", f"a stale prefix, for {sample}"
                     expected = "a cache that is reset with each weight sync"

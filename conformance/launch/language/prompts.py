@@ -61,6 +61,10 @@ def _require_first_turn(run: JobRun, sample: Sample, rows: Sequence[DataRow]) ->
     if not prompt.has_its_images:
         summary, got = "a request does not have its prompt's images", f"none, or another prompt's, for {sample}"
         raise violation("other-images", summary, "the images that the processor was given with it", got)
+    if prompt.is_expanded_twice:
+        summary, got = "the engine expands a prompt's images a second time", f"the processor's tokens, for {sample}"
+        blame = "so it samples after other tokens than are trained; give it those of the tokenizer alone"
+        raise violation("expanded-twice", summary, "one placeholder for each image", got, blame)
     if not prompt.template and prompt.tokens[:2] == (sample.request.decoding.pad_token,) * 2:
         summary = "a request has padding that no attention mask hides"
         raise violation("padding", summary, "the prompt's tokens alone", quoted(run, prompt.tokens))

@@ -19,12 +19,15 @@ from trainconform.contract.language_job import JobRun, JobSeen, Sample, Step, St
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Launch
 from trainconform.fixtures.engine.trial import Remark, Violation
+from trainconform.fixtures.jobs.language.expected import importance_range
 from trainconform.fixtures.jobs.language.painting import painted
 
 # A gradient that raises a neighbouring token's probability has next to nothing in common with the right one.
 _MOST_UNEXPLAINED = 0.6
 # As a share of the largest weight. Below it lies the rounding of a term that is zero, as KL is in the first step.
 _NO_WEIGHT = 1e-4
+# Under a smaller importance weight, a token's weight may pass for none.
+_LEAST_IMPORTANCE = 0.01
 # In bf16, honest rounding moves a ratio across a narrower clip than this.
 _WIDE_CLIP = 0.1
 
@@ -97,6 +100,11 @@ def _weightless_by_declaration(seen: JobSeen, run: JobRun, step: Step, trained: 
     return set((expected[trained].weights.abs() <= least).nonzero().flatten().tolist())
 
 
+def _weightless_by_correction(run: JobRun, sample: Sample) -> set[int]:
+    least, _ = importance_range(run, sample, run.options.weighting)
+    return set((least < _LEAST_IMPORTANCE).nonzero().flatten().tolist())
+
+
 def _require_all_tokens(seen: JobSeen, run: JobRun, step: Step, groups: dict[Sample, list[Sample]]) -> None:
     for trained in filter(step.is_on_policy, step.trained):
         sample, is_missing = trained.sample, _without_weight(step, trained, run.precision)
@@ -113,7 +121,8 @@ def _require_all_tokens(seen: JobSeen, run: JobRun, step: Step, groups: dict[Sam
             continue
         is_excused = _may_have_no_advantage(sample, groups[sample]) or (has_own_objective(seen) and is_missing.all())
         if missing and not is_excused:
-            missing = sorted(set(missing) - _weightless_by_declaration(seen, run, step, trained))
+            weightless = _weightless_by_declaration(seen, run, step, trained) | _weightless_by_correction(run, sample)
+            missing = sorted(set(missing) - weightless)
         if missing and not is_excused:
             kind, words = _left_out(run, trained, missing)
             value = "truncated-samples" if kind == "truncated" else "any-tokens"

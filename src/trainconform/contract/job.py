@@ -114,6 +114,8 @@ class JobOptions:
     reward_weights: Mapping[str, float] = field(default_factory=dict)
     objective: TokenRecipe | None = None
     no_objective_because: str = ""
+    correction: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of a `TokenRecipe` that give the importance weights, which may be known without the objective."""
     follows_rewards: bool = True
     """Whether a sample's advantage rises with its reward. It need not under a critic or a teacher."""
     whitens_by_token: bool = False
@@ -146,6 +148,11 @@ class JobOptions:
 
     def flag(self, name: str) -> str:
         return self.flags.get(name, name.replace("_", "-"))
+
+    @property
+    def weighting(self) -> TokenRecipe:
+        """A recipe with the job's importance weights. Its other terms may not be the job's."""
+        return self.objective or TokenRecipe(**self.correction)
 
     @property
     def norm_limit(self) -> float:

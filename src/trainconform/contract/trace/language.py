@@ -119,6 +119,8 @@ class Prompt(NamedTuple):
     has_its_images: bool
     with_placeholders: Tokens = ()
     """Where it has images: its tokens, with each image as the one placeholder that a template gives."""
+    is_expanded_twice: bool = False
+    """Whether an engine, which expands each placeholder itself, was given the tokens that a processor had expanded."""
 
 
 class Decoding(NamedTuple):
