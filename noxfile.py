@@ -149,6 +149,7 @@ def language_models(session: nox.Session) -> None:
     files += "tests/test_own_sampler.py", "tests/test_accelerate.py", "tests/test_guard.py"
     files += "tests/test_trl_jobs.py", "tests/test_own_loops.py", "tests/test_comparisons.py", "tests/checkpoints"
     files += ("tests/own_objective/test_language_jobs.py", "tests/own_objective/test_diffusion_launches.py")
+    files += ("tests/test_vllm.py",)
     files += ("tests/test_gpu_machines.py::test_verl_beside_flash_attn_is_judged_on_the_cpu",)
     if os.environ.get("TRAINCONFORM_CHECKOUTS"):
         # What these launch is a real trainer. Their other tests run in `tests`.

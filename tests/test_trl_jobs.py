@@ -142,6 +142,30 @@ def test_each_trace_law_rejects_a_fault_without_knowing_the_loss(project):
         assert launch["outcome"] == "failed" and law in launch["reason"], launch["name"]
 
 
+def test_jobs_on_vllm_pass_with_their_correction_judged(project):
+    said = {
+        "vllm_enable_sleep_mode=true lora=8 beta=0.04 num_iterations=2": "each sequence is weighted",
+        "vllm_mode=server vllm_importance_sampling_mode=token_truncate top_k=20": "each token is weighted",
+    }
+    done, launches = run(project, *(f"train.py GRPOTrainer use_vllm=true {arguments}" for arguments in said))
+    assert done.status == 0, done
+    for launch, words in zip(launches, said.values(), strict=True):
+        assert "launch.gradient" in launch["held"] and words in launch["objective"], launch
+        # A bound that no weight reaches would be listed as unjudged.
+        assert not any(name.startswith("vllm_") for name in (*launch["unjudged"], *launch["overridden"]))
+
+
+def test_each_fault_around_vllm_breaks_one_law(project):
+    breaks = {
+        "NeverSyncs": "launch.weight-sync",
+        "WeightsUnbounded": "launch.gradient",
+        "GRPOTrainer model=./gemma images=true lora=8": "launch.prompt",
+    }
+    done, launches = run(project, *(f"train.py {arguments} use_vllm=true" for arguments in breaks))
+    assert [launch["reason"] for launch in launches] == [f"it breaks {law}" for law in breaks.values()], done
+    assert "and should weigh 0." in done.out and "images a second time" in done.out
+
+
 def test_a_job_that_trains_in_sessions_must_keep_its_reference(project):
     text = (project / "train.py").read_text(encoding="utf-8")
     head, _, building = text.removesuffix(".train()\n").partition("(getattr(variants")
@@ -233,7 +257,7 @@ def test_yaml_configs_run_whole(tmp_path):
     assert [(launch["outcome"], launch["part"], launch["not_covered"]) for launch in judged] == [
         ("passed", None, [])
     ] * 3
-    assert "use_vllm" in judged[1]["unjudged"] and "entropy bonus" in judged[1]["objective"]
+    assert "entropy bonus" in judged[1]["objective"] and "the sampler's error" in judged[1]["objective"]
     assert typo["outcome"] == "failed" and "invalid float value" in typo["reason"]
 
 
