@@ -2,6 +2,7 @@
 
 LORA = "examples/tuning/lora/run_qwen3_8b_fsdp.sh"
 _ENGINE, _TRAINER = "workers/engine/fsdp/transformer_impl.py", "trainer/ppo/v1/trainer_base.py"
+_RENDERS = ".\n        return self._render_tokens(messages, add_generation_prompt="
 
 # Each with the one law that it breaks.
 MISTAKES = {
@@ -11,7 +12,7 @@ MISTAKES = {
     ),
     "no-generation-prompt": (
         "launch.prompt",
-        ("utils/tokenizer/continuous_token.py", "(messages, add_generation_prompt=True, tools=tools)", "(messages, add_generation_prompt=False, tools=tools)"),
+        ("utils/tokenizer/continuous_token.py", _RENDERS + "True", _RENDERS + "False"),
     ),
     "reference-keeps-its-adapter": ("launch.reference", (_TRAINER, '["no_lora_adapter"] = True', '["no_lora_adapter"] = False')),
     "weights-not-synced": ("launch.weight-sync", ("trainer/ppo/v1/trainer_sync.py", "            self.checkpoint_manager.update_weights(self.global_steps)", "            self.checkpoint_manager.wake_up_replicas()")),
