@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainconform.conformance.launch import comparisons, own_laws, recipes
+from trainconform.conformance.launch import comparisons, own_laws
 from trainconform.conformance.launch.diffusion import endings as diffusion_endings
 from trainconform.conformance.launch.diffusion import laws as diffusion
 from trainconform.conformance.launch.endings import death
@@ -22,7 +22,6 @@ from trainconform.contract.cases.launch import LaunchCase
 from trainconform.contract.language_job import JobSeen
 from trainconform.contract.launches import LaunchSeen
 from trainconform.contract.policies import Declared, Launch
-from trainconform.contract.recipe_launcher import RecipeSeen
 from trainconform.contract.training import Training
 from trainconform.fixtures.comparisons.outcome import Compared
 from trainconform.fixtures.engine.checks import law
@@ -31,11 +30,10 @@ from trainconform.fixtures.probes.launch import LAUNCHES
 
 OfLanguage = Trial[LaunchCase, JobSeen]
 Launched = Trial[LaunchCase, LaunchSeen | JobSeen]
-WhollyOrInPart = Trial[LaunchCase, LaunchSeen | JobSeen | RecipeSeen]
 
 
 @law("launch.runs", LAUNCHES, presupposes=["launch.same-collectives"])
-def test_the_launch_runs_to_its_end(trial: WhollyOrInPart) -> None:
+def test_the_launch_runs_to_its_end(trial: Launched) -> None:
     """It runs to its end, over at least two rollouts and a wrap of the prompt set.
 
     The job dies, hours in, on its second rollout or at the end of its first epoch.
@@ -44,25 +42,21 @@ def test_the_launch_runs_to_its_end(trial: WhollyOrInPart) -> None:
     """
     if trial.raised:
         raise death("does-not-start", "the launch does not start", "a first rollout", trial.raised)
-    if isinstance(seen := trial.answer, RecipeSeen):
-        recipes.require_an_end(seen)
-    elif isinstance(seen, JobSeen):
+    if isinstance(seen := trial.answer, JobSeen):
         endings.require_an_end(seen)
     else:
         diffusion_endings.require_an_end(seen)
 
 
 @law("launch.same-collectives", LAUNCHES)
-def test_no_rank_waits_for_another(trial: WhollyOrInPart) -> None:
+def test_no_rank_waits_for_another(trial: Launched) -> None:
     """No rank waits for another, in start-up, training, weight sync or saving, nor on a NaN reward.
 
     The job hangs on every GPU until NCCL times out.
 
     Usually one rank skips a micro-batch or a step on a condition that only it sees.
     """
-    if isinstance(seen := trial.answer, RecipeSeen):
-        recipes.require_no_deadlock(seen)
-    elif isinstance(seen, JobSeen):
+    if isinstance(seen := trial.answer, JobSeen):
         endings.require_no_deadlock(seen)
     else:
         diffusion.require_no_deadlock(seen)
@@ -106,16 +100,14 @@ def test_the_options_reach_the_code(trial: Launched) -> Remark:
 
 
 @law("launch.trains-once", LAUNCHES, presupposes=["launch.runs", "launch.groups"])
-def test_each_pair_is_trained_as_often_as_the_options_say(trial: WhollyOrInPart) -> None:
+def test_each_pair_is_trained_as_often_as_the_options_say(trial: Launched) -> None:
     """Each generated pair or sample is trained as often as the options say, in as many steps. A drop is announced.
 
     Some samples are paid for and never learned from, and others count double.
 
     Usually every rank takes the same shard, or a step's indices leave out its offset.
     """
-    if isinstance(seen := trial.answer, RecipeSeen):
-        recipes.require_each_sequence_once(seen)
-    elif isinstance(seen, JobSeen):
+    if isinstance(seen := trial.answer, JobSeen):
         tokens.require_each_sample_once(seen)
     else:
         diffusion.require_each_pair_once(seen)
@@ -187,15 +179,14 @@ def test_a_step_takes_the_sum_of_its_backward_passes(trial: OfLanguage) -> Remar
         *("launch.same-tokens", "launch.rewards", "launch.reference", "launch.update"),
     ],
 )
-def test_each_steps_gradient_is_the_oracles(trial: WhollyOrInPart) -> Remark:
+def test_each_steps_gradient_is_the_oracles(trial: Launched) -> Remark:
     """Each step's gradient is the oracle's, from the rewards up, on the weights of that moment.
 
     The job optimises another objective than its recipe: in advantages, clipping, KL, loss scaling or norm clipping.
 
     Usually a term has the wrong sign or divisor, or a reward, an advantage or a gradient is not the one that was meant.
     """
-    if isinstance(seen := trial.answer, RecipeSeen):
-        return recipes.require_gradients(seen, trial.declared)
+    seen = trial.answer
     return gradient.require_gradients(seen) if isinstance(seen, JobSeen) else diffusion.require_gradients(seen)
 
 

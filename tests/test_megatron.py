@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.commands import checkout, trainconform
+from tests.commands import checkout
 from tests.forks import examine
 from trainconform.adapters import Miles, Slime
-from trainconform.fixtures.adapters.slime.job.process_state import ProcessState, globals_of
 from trainconform.fixtures.checkpoints.families.causal import fresh_model
 from trainconform.fixtures.hosting.host import Host
 from trainconform.fixtures.jobs.stand_ins import megatron
 from trainconform.fixtures.ranks.lockstep import run_in_lockstep
+from trainconform.fixtures.ranks.process_state import ProcessState, globals_of
 from trainconform.runner.target import recognise
 
 needs_megatron = pytest.mark.skipif(not megatron.is_installed(), reason="megatron-core is not installed")
@@ -41,11 +41,10 @@ def test_without_a_megatron_that_works_the_error_names_the_command(kind, version
         raise AttributeError("__dataclass_fields__")
 
     source = empty_checkout(tmp_path, "train.py", f"{kind.name}/__init__.py")
-    (source / "job.sh").write_text("python train.py --rollout-batch-size 8\n")
     monkeypatch.setattr(megatron, "is_installed", lambda: bool(version))
     monkeypatch.setattr(megatron, "installed_distribution", lambda name: SimpleNamespace(version=version))
     monkeypatch.setattr(kind, "_prepare", fail)
-    for check in examine(kind(source), "objective.on-policy", "launch.runs", launches=["job.sh"]).values():
+    for check in examine(kind(source), "objective.on-policy").values():
         assert check.outcome == "error" and "'megatron-core>=0.16,<0.17'" in check.message
         assert "seam" not in check.message
 
@@ -113,16 +112,6 @@ def test_a_job_that_does_not_start_is_no_violation(tmp_path):
 
 
 @needs_megatron
-@pytest.mark.in_namespaces
-def test_miless_ppo_recipe_passes_once_it_whitens_over_all_ranks(tmp_path):
-    file, recipe = "miles/backends/training_utils/loss_hub/advantages.py", "examples/ppo/run_qwen3_4b_ppo.py"
-    source = edited(MILES, tmp_path, file, "effective_dp.group", "intra_dp_cp.group")
-    done = trainconform("run", f"--source={source}", "--select=launch", f"--launch={recipe}", cwd=tmp_path)
-    (launch,) = done.report["launches"]
-    assert launch["outcome"] == "passed" and launch["part"] == "from the rewards to the optimizer"
-
-
-@needs_megatron
 def test_miless_megatron_loss_holds_once_masked_samples_count_for_nothing(tmp_path):
     class OnMegatron(Miles):
         policies = tuple(own for own in Miles.policies if own.mode != "fsdp")
@@ -130,34 +119,3 @@ def test_miless_megatron_loss_holds_once_masked_samples_count_for_nothing(tmp_pa
     file = "miles/backends/training_utils/loss.py"
     source = edited(MILES, tmp_path, file, "torch.clamp_min(loss_mask.sum(), 1)", "loss_mask.sum()")
     assert examine(OnMegatron(source), "objective.masked")["objective.masked"].outcome == "passed"
-
-
-@needs_megatron
-def test_a_recipe_is_validated_at_its_real_sizes_and_names_what_is_unjudged(tmp_path):
-    plain = "scripts/run-qwen3-4B.sh"
-    mores = (
-        "",
-        "--eps-clip-hihg 0.3",
-        "--use-opsm",
-        "--over-sampling-batch-size 3",
-        "--global-batch-size 100 --num-steps-per-rollout 1",
-    )
-    named = [f"--launch={plain} {more}" for more in mores]
-    done = trainconform("run", f"--source={checkout(SLIME)}", "--select=launch", *named, cwd=tmp_path)
-    usual, misspelt, other, *rejected = done.report["launches"]
-    assert usual["outcome"] == "passed" and "training backend" in usual["unjudged"]["--tensor-model-parallel-size"]
-    assert misspelt["outcome"] == "failed" and "did you mean --eps-clip-high" in misspelt["reason"]
-    assert (other["outcome"], other["reason"]) == ("error", "the oracle does not have --use-opsm")
-    assert [(launch["outcome"], "slime/utils/arguments.py" in launch["reason"]) for launch in rejected] == [
-        ("failed", True)
-    ] * 2
-    assert {"numpy.__version__", "torch.distributed.new_group", "sys.argv"} <= {
-        shim.partition(":")[0] for shim in done.report["shims"]
-    }
-
-
-@needs_megatron
-def test_the_process_that_validated_a_recipe_trains_for_no_other_law(tmp_path):
-    options = "--select=launch.runs,objective.on-policy", "--launch=scripts/run-glm4-9B.sh", "--effort=quick", "-n1"
-    done = trainconform("run", f"--source={checkout(SLIME)}", *options, cwd=tmp_path)
-    assert (done.status, done.ids("passed")) == (0, {"launch.runs", "objective.on-policy"}), done

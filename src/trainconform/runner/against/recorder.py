@@ -16,7 +16,6 @@ from trainconform.fixtures.comparisons.runs import Manner
 from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.jobs import finding
 from trainconform.fixtures.jobs.finding import Launch
-from trainconform.fixtures.observe.recipes.running import RecipeRun
 from trainconform.fixtures.probes.launch import LAUNCHES
 from trainconform.fixtures.probes.preparing import command_of, runs_of, where_the_jobs_are
 from trainconform.runner.journal import Order
@@ -39,7 +38,6 @@ def _recording(setup: Setup, launch: Launch, manner: Manner, secrets: set[str]) 
     case = LaunchCase(launch.name, setup.options.effort == "thorough", setup.seed)
     try:
         runs = runs_of(setup, command_of(setup, launch, secrets), case, secrets)
-        assert not isinstance(runs, RecipeRun)
         return runs.record(manner)
     except BrokenLaunch as broken:
         return f"the job does not start: {broken}"
