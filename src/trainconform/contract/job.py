@@ -96,6 +96,10 @@ class JobOptions:
     """Where each row of the data has a prompt of its own."""
     draws_spare_groups: bool = False
     """Whether it may draw more groups than a rollout has, and throw some away."""
+    keeps_spare_groups: bool = False
+    """Whether it goes on with those in a later rollout."""
+    resumes_at: int = 1
+    """The rollout with which the resumed run is to begin."""
     real_ranks: int | None = None
     """Of a job that starts its ranks itself, as on ray."""
 
