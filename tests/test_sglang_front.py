@@ -60,7 +60,11 @@ def planner(monkeypatch, tmp_path):
         if message == "deliver":
             made.before_delivering()
         with lock:
-            return 0.0 if message == "error_of_log_probs" else made.answer(message, arguments)
+            return (
+                SimpleNamespace(errors=lambda tokens: [0.0] * len(tokens))
+                if message == "mismatch"
+                else made.answer(message, arguments)
+            )
 
     def end(outcome):
         raise Ended(str(outcome))
@@ -223,7 +227,9 @@ def test_weights_arrive_by_broadcast_and_must_be_as_announced(start, folder, wei
     with pytest.raises(Ended, match="has not joined"):
         post("/update_weights_from_distributed", **announced)
     with ThreadPoolExecutor() as pool:
-        pool.submit(post, "/init_weights_update_group", master_port=port, rank_offset=1, world_size=3, group_name="sync")
+        pool.submit(
+            post, "/init_weights_update_group", master_port=port, rank_offset=1, world_size=3, group_name="sync"
+        )
         sender = Sender(port, "sync", 3)
     sender.broadcast([doubled], None)
     post("/update_weights_from_distributed", **announced)
