@@ -91,7 +91,9 @@ def test_a_fault_in_what_an_actor_is_sent_is_found(tmp_path):
 def test_an_actor_that_fails_gets_one_message_and_a_whole_report(work, outcome, words, tmp_path):
     done = trainconform("run", *TOY, cwd=toy_on_ray(tmp_path, work))
     (launch,) = done.report["launches"]
-    assert launch["outcome"] == outcome and words in done.out and done.status == {"failed": 1, "error": 3}[outcome], done
+    assert launch["outcome"] == outcome and words in done.out and done.status == {"failed": 1, "error": 3}[outcome], (
+        done
+    )
 
 
 def test_a_deadlock_of_actors_is_named_without_waiting_for_the_timeout(tmp_path):

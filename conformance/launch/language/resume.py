@@ -8,7 +8,7 @@ from trainconform.conformance.launch.language.runs import within
 from trainconform.conformance.launch.language.update import values_of
 from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.trace.events import CheckpointKept
-from trainconform.contract.trace.language import Configured
+from trainconform.contract.trace.language import Configured, Planned
 from trainconform.fixtures.comparisons.closeness import distance, vectors
 from trainconform.fixtures.engine.trial import NotCovered, NotReached, Violation
 
@@ -21,6 +21,13 @@ def _prompts(run: JobRun, step: Step) -> list[tuple[int, str]]:
     """The first rollout's number is given to the resumed run, so the rollouts of both runs count alike."""
     rollouts = {trained.sample.rollout for trained in step.trained}
     return sorted({(sample.rollout, sample.group) for sample in run.samples if sample.rollout in rollouts})
+
+
+def _has_chosen_otherwise(run: JobRun, step: Step, unstopped: JobRun, right: Step) -> bool:
+    """Whether it trains on other prompts, though it has drawn some of those that the run which did not stop drew."""
+    rollouts = {rollout for rollout, _ in _prompts(unstopped, right)}
+    drawn = [{one.group for one in each.trace.all(Planned) if one.rollout in rollouts} for each in (run, unstopped)]
+    return _prompts(run, step) != _prompts(unstopped, right) and not drawn[0].isdisjoint(drawn[1])
 
 
 def _require_the_same_step(run: JobRun, step: Step, unstopped: JobRun, right: Step) -> None:
@@ -81,7 +88,7 @@ def require_resuming(seen: JobSeen) -> None:
         has_stopped = sum(bool(event.library) for event in exact.trace.all(Configured)) > 1
         for step, right in zip(run.steps, rest[:1] if has_stopped else rest, strict=False):
             # Which of its spare groups a job throws away is its own choice.
-            if any(sample.moment <= right.number for sample in exact.spare_samples):
+            if exact.options.draws_spare_groups and _has_chosen_otherwise(run, step, exact, right):
                 break
             _require_the_same_step(run, step, exact, right)
         if len(run.steps) != len(rest):
