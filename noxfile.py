@@ -17,7 +17,7 @@ TORCH_CPU_WHEELS = "https://download.pytorch.org/whl/cpu/torch/"
 DIFFUSERS = "diffusers==0.37.0"
 # Older ones install and run, and are reported as the cause of what then fails.
 OLDEST_THAT_CERTIFY = ("torch==2.9.0", "diffusers==0.37.0")
-# The tests install these with --no-deps: verl alone would bring Ray and wandb.
+# The tests install these with --no-deps: verl would bring wandb and much else that no test needs.
 LANGUAGE_MODEL_TRAINERS = ("trl==1.20.0", "verl==0.9.1")
 DIFFUSION_EXTRAS = ("dance-grpo", "flow-factory", "flow-grpo", "miles-diffusion")
 
@@ -145,16 +145,17 @@ def tests(session: nox.Session) -> None:
 def language_models(session: nox.Session) -> None:
     """The tests that need verl, TRL or the libraries of another trainer, which `tests` skips."""
     set_up_language_models(session)
-    files = "tests/test_language_model_adapters.py", "tests/test_recipes.py", "tests/test_megatron.py"
+    files = "tests/test_language_model_adapters.py", "tests/test_megatron.py"
     files += "tests/test_own_sampler.py", "tests/test_accelerate.py", "tests/test_guard.py"
     files += "tests/test_trl_jobs.py", "tests/test_own_loops.py", "tests/test_comparisons.py", "tests/checkpoints"
     files += ("tests/own_objective/test_language_jobs.py", "tests/own_objective/test_diffusion_launches.py")
-    files += ("tests/test_vllm.py",)
+    files += "tests/test_vllm.py", "tests/test_sglang_front.py", "tests/test_ray.py", "tests/test_verl_jobs.py"
     files += ("tests/test_gpu_machines.py::test_verl_beside_flash_attn_is_judged_on_the_cpu",)
     if os.environ.get("TRAINCONFORM_CHECKOUTS"):
         # What these launch is a real trainer. Their other tests run in `tests`.
         files += "tests/test_broken_launches.py", "tests/test_flow_grpo.py", "tests/test_miles_diffusion.py"
         files += "tests/test_real_trainers.py", "tests/test_secrets.py", "tests/test_shrinking.py"
+        files += ("tests/test_slime_jobs.py",)
     run_tests(session, *files)
 
 

@@ -95,28 +95,23 @@ def test_language_model_scripts(name, launch, certify):
     assert report["verdict"] == "conformant" and not report["launches"][0]["notes"]
 
 
-RECIPES = {
-    "verl-1dda039": "examples/grpo_trainer/run_qwen3_8b_fsdp.sh",
-    "slime-624b824": "scripts/run-glm4-9B.sh",
-    "miles-31f1ca9": "examples/ppo/run_qwen3_4b_ppo.py",
-}
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_language_model_recipes(name, certify):
-    options = "--select", "launch", "--launch", RECIPES[name]
-    certify(f"{name}, one recipe", "--source", checkout(name), *options, seconds_in_f=6)
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_language_model_checkouts(name, certify):
-    certify(f"{name}, with all its recipes", "--source", checkout(name), seconds_in_f=15)
+@pytest.mark.parametrize(
+    ("name", "recipe", "seconds_in_f"),
+    [
+        ("verl-1dda039", "examples/grpo_trainer/run_qwen3_8b_fsdp.sh", 20),
+        ("slime-624b824", "scripts/run-glm4-9B.sh", 12),
+        ("miles-31f1ca9", "scripts/run_qwen3_4b.py", 12),
+    ],
+)
+def test_language_model_recipes(name, recipe, seconds_in_f, certify):
+    options = "--source", checkout(name), "--select", "launch", "--launch", recipe
+    certify(f"{name}, one recipe", *options, seconds_in_f=seconds_in_f, gigabytes=4)
 
 
 @pytest.mark.parametrize("script", ["ocr-4gpu-flowgrpo-aligned", "sd3-ocr-sglang", "wan22-pickscore-5gpu"])
 def test_one_of_the_launches(script, certify):
     options = "--select", "launch", "--launch", f"scripts/run-diffusion-grpo-{script}.sh"
-    certify(f"launch {script}", "--source", checkout("miles_diffusion-b0ab82a"), *options, seconds_in_f=5)
+    certify(f"launch {script}", "--source", checkout("miles_diffusion-b0ab82a"), *options, seconds_in_f=6)
 
 
 OWN_SAMPLERS = {

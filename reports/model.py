@@ -149,7 +149,7 @@ class LaunchResult(Record):
     same_as: Plain | None = None
     """The launch whose run it shares, since they differ only in what was overridden."""
     part: Plain | None = None
-    """What ran of the job, if not all of it."""
+    """What ran of the job, if not all of it. Only stored reports have one, since a job now always runs whole."""
     path: LaunchPath | None = None
     objective: Plain | None = None
     """A sentence on what the job was seen to train."""

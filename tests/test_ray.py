@@ -67,7 +67,8 @@ def test_a_job_passes_beside_the_users_own_cluster_and_never_calls_it(has_namesp
         (launch,), findings = launched(toy)
         for server in servers:
             server.setblocking(False)
-            pytest.raises(BlockingIOError, server.accept)
+            with pytest.raises(BlockingIOError):
+                server.accept()
     assert (launch.outcome, findings) == ("passed", {}), launch.reason
 
 

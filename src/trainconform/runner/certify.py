@@ -284,8 +284,8 @@ class Certification:
         for sweep in sweeps:
             for file, lines in sweep.lines.items():
                 ran.setdefault(Path(file), set()).update(lines)
-        whole_launches = (launch for sweep in sweeps for launch in sweep.launches if launch.part is None)
-        seen = Seen.UPDATE if any("launch.gradient" in launch.held for launch in whole_launches) else Seen.GRADIENT
+        launches = (launch for sweep in sweeps for launch in sweep.launches)
+        seen = Seen.UPDATE if any("launch.gradient" in launch.held for launch in launches) else Seen.GRADIENT
         if any(tally.law == UNCHANGED and tally.cases for sweep in sweeps for tally in sweep.tallies):
             seen = Seen.RATE
         since = marking.since(self.base, loaded, ran, seen)
