@@ -72,7 +72,7 @@ def checkout_to_launch(name):
 def marked_processes(mark):
     """The live processes that inherited the environment variable TEST_MARK=`mark`."""
     found = []
-    for process in psutil.process_iter(["environ", "status"]):
+    for process in psutil.process_iter(["environ", "status", "name"]):
         if (process.info["environ"] or {}).get("TEST_MARK") == mark and process.info["status"] != "zombie":
             found.append(process)
     return found

@@ -28,7 +28,6 @@ ON_RAY = [
 ]
 HELPER = """
 import os
-from pathlib import Path
 
 import torch
 
@@ -38,6 +37,8 @@ class Helper:
         {}
 """
 JOINS = 'torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:29611", rank=rank, world_size=2)'
+# The guard lets an actor write no file, so it shows by its name that it has come so far.
+RENAMES_ITSELF = "__import__('ctypes').CDLL(None).prctl(15, b'hanging')"
 # Those of ray's head, its dashboard and its client's server, and torch's usual one.
 USUAL_PORTS = 6379, 8265, 10001, 29500
 
@@ -76,15 +77,15 @@ def test_a_fault_in_what_an_actor_is_sent_is_found(tmp_path):
     toy = toy_on_ray(tmp_path)
     script = toy / "train.py"
     script.write_text(script.read_text().replace("    ray.get(server.push", "    iteration or ray.get(server.push"))
-    assert set(launched(toy)[1]) == {"launch.weight-sync"}
+    assert set(launched(toy)[1]) == {"launch.weight-sync", "launch.on-policy"}
 
 
 @pytest.mark.parametrize(
     ("work", "outcome", "words"),
     [
-        ("[][rank]", "failed", "IndexError at helper.py:10"),
+        ("[][rank]", "failed", "IndexError at helper.py:9"),
         ("os.kill(os.getpid(), 9)", "error", "ended without an answer"),
-        ("__import__('ctypes').string_at(0)", "error", "crashed at helper.py:10"),
+        ("__import__('ctypes').string_at(0)", "error", "crashed at helper.py:9"),
         ("import a_library_of_the_cluster", "error", "a_library_of_the_cluster"),
     ],
     ids=["raises", "killed", "crashes", "lacks-a-library"],
@@ -100,7 +101,7 @@ def test_an_actor_that_fails_gets_one_message_and_a_whole_report(work, outcome, 
 def test_a_deadlock_of_actors_is_named_without_waiting_for_the_timeout(tmp_path):
     toy = toy_on_ray(tmp_path, f"{JOINS}; rank or torch.distributed.all_reduce(torch.ones(1))")
     done = trainconform("run", *TOY, "--timeout=3600", cwd=toy)
-    assert "all_reduce at helper.py:10" in done.checks["launch.same-collectives"]["failure"]["summary"], done
+    assert "all_reduce at helper.py:9" in done.checks["launch.same-collectives"]["failure"]["summary"], done
 
 
 def test_too_little_memory_is_said_before_ray_starts(tmp_path, monkeypatch):
@@ -118,16 +119,14 @@ def test_without_ray_the_report_says_so(tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_ending_the_run_leaves_no_process_of_rays(ending, tmp_path):
-    hanging, mark = tmp_path / "hanging", str(tmp_path)
-    toy = toy_on_ray(tmp_path, f"Path({str(hanging)!r}).touch(); sum(iter(int, 1))")
+    mark, toy = str(tmp_path), toy_on_ray(tmp_path, f"{RENAMES_ITSELF}; sum(iter(int, 1))")
     with subprocess.Popen(
         command("run", *TOY),
         cwd=toy,
         env=os.environ | {"TEST_MARK": mark},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        wait_for(hanging.exists)
-        assert {"raylet", "gcs_server"} <= {own.name() for own in marked_processes(mark)}
+        wait_for(lambda: {"hanging", "raylet", "gcs_server"} <= {one.info["name"] for one in marked_processes(mark)})
         process.send_signal(ending)
     wait_for(lambda: not marked_processes(mark))
     if ending == signal.SIGINT:
