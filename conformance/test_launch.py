@@ -209,7 +209,7 @@ def _cannot_resume(declared: Declared) -> str | None:
 
 
 @law("launch.resume", LAUNCHES, unless=_cannot_resume, presupposes=["launch.runs", "launch.update", "launch.reference"])
-def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> None:
+def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> Remark | None:
     """Stopped, saved and resumed, it goes on with the same prompts, weights and gradient as if it had not stopped.
 
     Every pre-emption sends the job back to its first prompts, or throws away what the optimizer had learned.
@@ -217,9 +217,9 @@ def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> N
     Usually the rollout's number, the data source's place or the optimizer's state is not saved, or not loaded.
     """
     if isinstance(seen := trial.answer, JobSeen):
-        resume.require_resuming(seen)
-    else:
-        diffusion.require_resuming(seen)
+        return resume.require_resuming(seen)
+    diffusion.require_resuming(seen)
+    return None
 
 
 @law(

@@ -73,6 +73,23 @@ def test_a_job_passes_beside_the_users_own_cluster_and_never_calls_it(has_namesp
     assert (launch.outcome, findings) == ("passed", {}), launch.reason
 
 
+def test_a_job_may_join_twice(tmp_path):
+    toy = toy_on_ray(tmp_path)
+    script = toy / "train.py"
+    script.write_text(script.read_text().replace("model = ", "ray.init()\nray.shutdown()\nray.init()\nmodel = ", 1))
+    (launch,), findings = launched(toy)
+    assert (launch.outcome, findings) == ("passed", {}), launch.reason
+
+
+def test_a_job_submits_nothing_to_a_running_cluster(tmp_path):
+    toy = toy_on_ray(tmp_path)
+    script = toy / "train.py"
+    submit = 'from ray.job_submission import JobSubmissionClient\nJobSubmissionClient("http://127.0.0.1:8265")\n'
+    script.write_text(script.read_text().replace("model = ", f"{submit}model = ", 1))
+    (launch,), _ = launched(toy)
+    assert launch.outcome == "error" and "calls on a running cluster" in launch.reason
+
+
 def test_a_fault_in_what_an_actor_is_sent_is_found(tmp_path):
     toy = toy_on_ray(tmp_path)
     script = toy / "train.py"

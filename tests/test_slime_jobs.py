@@ -15,6 +15,10 @@ MISTAKES = {
         ("slime/utils/data.py", "add_generation_prompt=True", "add_generation_prompt=False"),
     ),
     "weights-not-synced": ("launch.weight-sync", ("train.py", "        actor_model.update_weights()", "        pass")),
+    "one-weight-misnamed": (
+        "launch.weight-sync",
+        ("slime/backends/megatron_utils/megatron_to_hf/qwen2.py", '"model.norm.weight"', '"model.final_norm.weight"'),
+    ),
     "place-in-the-data-not-restored": (
         "launch.resume",
         ("slime/rollout/data_source.py", 'state_dict.get("sample_offset", 0)', "0"),
@@ -47,6 +51,23 @@ def test_a_mistake_outside_the_loss_is_one_finding(name, tmp_path):
     law, edit = MISTAKES[name]
     done, _ = launches(edited(SLIME, tmp_path, *edit), tmp_path, PLAIN)
     assert done.status == 1 and done.out.count("FAILED ") == 1 and f"FAILED {law}" in done.out, done
+
+
+@pytest.mark.parametrize(("size", "law"), [(512, "launch.runs"), (96, "launch.trains-once")], ids=["large", "ragged"])
+def test_shrinking_does_not_repair_a_batch_size(size, law, tmp_path):
+    done, _ = launches(checkout(SLIME), tmp_path, f"{PLAIN} --global-batch-size {size}")
+    assert done.status == 1 and f"FAILED {law}" in done.out, done
+
+
+def test_a_filter_that_keeps_equal_rewards_fails(tmp_path):
+    file, stock = (
+        "slime/rollout/filter_hub/dynamic_sampling_filters.py",
+        "slime.rollout.filter_hub.dynamic_sampling_filters",
+    )
+    source = edited(SLIME, tmp_path, file, "keep=keep", "keep=True")
+    filtering = f"--over-sampling-batch-size 64 --dynamic-sampling-filter-path {stock}.check_reward_nonzero_std"
+    done, _ = launches(source, tmp_path, f"{PLAIN} {filtering}")
+    assert done.ids("failed") == {"launch.options"} and "equal rewards through" in done.out, done
 
 
 def test_miless_ppo_recipe_passes_once_it_whitens_over_all_ranks(tmp_path):

@@ -158,6 +158,7 @@ def test_jobs_on_vllm_pass_with_their_correction_judged(project):
 def test_each_fault_around_vllm_breaks_one_law(project):
     breaks = {
         "NeverSyncs": "launch.weight-sync",
+        "SyncsNoHead": "launch.weight-sync",
         "WeightsUnbounded": "launch.gradient",
         "GRPOTrainer model=./gemma images=true lora=8": "launch.prompt",
     }

@@ -144,6 +144,14 @@ class NeverSyncs(GRPOTrainer):
         self.vllm_generation.sync_weights = lambda: None
 
 
+class SyncsNoHead(GRPOTrainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        engine = self.vllm_generation.llm.llm_engine.model_executor.driver_worker.model_runner.model
+        load = engine.load_weights
+        engine.load_weights = lambda weights: load([pair for pair in weights if "lm_head" not in pair[0]])
+
+
 class WeightsUnbounded(GRPOTrainer):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from trainconform.conformance.launch.language.runs import finished, within
@@ -32,6 +33,18 @@ def _is_equal(asked: object, got: object) -> bool:
     return asked == got
 
 
+def _require_the_filter(run: JobRun) -> None:
+    rewards: dict[object, list[float | None]] = defaultdict(list)
+    for sample in run.samples:
+        rewards[sample.rollout, sample.group].append(sample.reward)
+    for equal in (
+        group for group in rewards.values() if len(group) > 1 and len(set(group)) == 1 and group[0] is not None
+    ):
+        summary = f"{run.options.flag('drops_equal_groups')} lets a group of equal rewards through"
+        got = f"a trained group of {len(equal)} rewards of {equal[0]:.2f}"
+        flag(Violation(summary, kind="filter", expected="another group in its place", got=got, line=run.steps[0].line))
+
+
 def require_options(seen: JobSeen) -> Remark:
     for run in finished(seen):
         with within(seen, run):
@@ -39,4 +52,8 @@ def require_options(seen: JobSeen) -> Remark:
                 if (asked := getattr(run.options, name)) is not None and not _is_equal(asked, got):
                     summary = f"{run.options.flag(name)} does not reach {place}"
                     flag(Violation(summary, kind=name, expected=asked, got=got, line=line))
-    return Remark(0, "every option that was read arrived")
+            if run.options.drops_equal_groups:
+                _require_the_filter(run)
+    why = "of the groups that it drew, any may have been thrown away"
+    unjudged = {"its choice among spare groups": why} if seen.exact.options.draws_spare_groups else {}
+    return Remark(0, "every option that was read arrived", unjudged=unjudged)

@@ -165,6 +165,15 @@ def require_the_trainers_weights(seen: JobSeen) -> None:
                         blame="" if is_padded_right else cause,
                         line=sample.request.line,
                     )
+                if stale := sample.stale_weights:
+                    raise Violation(
+                        "the samples are not drawn from the model that is trained",
+                        kind="other-weights",
+                        expected="every weight as the trainer has it",
+                        got=f"{plural(len(stale), 'other weight')} in the engine, such as {stale[0]}, for {sample}",
+                        blame="the sync leaves it out, gives it a name that the engine lacks, or sends an old copy",
+                        line=sample.request.line,
+                    )
 
 
 def require_the_reference(seen: JobSeen) -> Remark:

@@ -10,7 +10,7 @@ from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.trace.events import CheckpointKept
 from trainconform.contract.trace.language import Configured, Planned
 from trainconform.fixtures.comparisons.closeness import distance, vectors
-from trainconform.fixtures.engine.trial import NotCovered, NotReached, Violation
+from trainconform.fixtures.engine.trial import NotCovered, NotReached, Remark, Violation
 
 _AS_IF = "as in the run that did not stop"
 _SAME = 1e-3
@@ -30,7 +30,9 @@ def _has_chosen_otherwise(run: JobRun, step: Step, unstopped: JobRun, right: Ste
     return _prompts(run, step) != _prompts(unstopped, right) and not drawn[0].isdisjoint(drawn[1])
 
 
-def _require_the_same_step(run: JobRun, step: Step, unstopped: JobRun, right: Step) -> None:
+def _require_the_same_step(run: JobRun, step: Step, unstopped: JobRun, right: Step, *, is_comparable: bool) -> None:
+    """A step that is not comparable trains on other samples, so only its start and its rate are known."""
+
     def violation(kind: str, summary: str, got: str, expected: str = _AS_IF) -> Violation:
         summary = f"after resuming, step {right.number} {summary}"
         return Violation(summary, kind=kind, expected=expected, got=got, blame=_HINT, line=step.line)
@@ -47,12 +49,14 @@ def _require_the_same_step(run: JobRun, step: Step, unstopped: JobRun, right: St
         others = [name for name in trainable[0] if apart(*({name: one[name]} for one in trainable if name in one))]
         got = f"a relative difference of {error:.2g}, in {len(others)} of {len(trainable[0])} weights"
         raise violation("other-weights", "starts from other weights", ", such as ".join([got, *others[:1]]))
-    if _prompts(run, step) != _prompts(unstopped, right):
+    if is_comparable and _prompts(run, step) != _prompts(unstopped, right):
         raise violation("other-prompts", "trains on other prompts, so the data's place is lost", "other prompts")
     rates = zip(accumulated.rates, right_accumulated.rates, strict=False)
     if not all(math.isclose(rate, right_rate, rel_tol=1e-6) for rate, right_rate in rates):
         got, expected = (f"{max(one.rates):.4g}" for one in (accumulated, right_accumulated))
         raise violation("other-rate", "has another learning rate, so the schedule's place is lost", got, expected)
+    if not is_comparable:
+        return
     if (error := apart(before.gradients, right_before.gradients)) > _SAME:
         summary = "has another gradient, so the reference model, a random state or other state is lost"
         raise violation("other-gradient", summary, f"a relative error of {error:.2g}")
@@ -62,7 +66,7 @@ def _require_the_same_step(run: JobRun, step: Step, unstopped: JobRun, right: St
         raise violation("other-update", summary, f"a relative error of {error:.2g}")
 
 
-def require_resuming(seen: JobSeen) -> None:
+def require_resuming(seen: JobSeen) -> Remark:
     run, exact, kept = seen.resumed, seen.exact, seen.exact.trace.first(CheckpointKept)
     if exact.stopped_early or not exact.steps or (run and run.ended.stuck):
         raise NotReached
@@ -73,6 +77,7 @@ def require_resuming(seen: JobSeen) -> None:
             else "`job.save` and `job.resume` do not say how"
         )
         raise NotCovered({"resuming": why})
+    unjudged = {}
     with within(seen, run):
         if (raised := run.ended.raised) or not run.steps:
             summary, got, line = (
@@ -88,9 +93,12 @@ def require_resuming(seen: JobSeen) -> None:
         has_stopped = sum(bool(event.library) for event in exact.trace.all(Configured)) > 1
         for step, right in zip(run.steps, rest[:1] if has_stopped else rest, strict=False):
             # Which of its spare groups a job throws away is its own choice.
-            if exact.options.draws_spare_groups and _has_chosen_otherwise(run, step, exact, right):
+            differs = exact.options.draws_spare_groups and _has_chosen_otherwise(run, step, exact, right)
+            _require_the_same_step(run, step, exact, right, is_comparable=not differs)
+            if differs:
+                unjudged["the optimizer after resuming"] = "the job chose other groups, so no update could be compared"
                 break
-            _require_the_same_step(run, step, exact, right)
         if len(run.steps) != len(rest):
             summary = "after resuming, it has lost count of its steps"
             raise Violation(summary, kind="lost-count", expected=len(rest), got=len(run.steps), line=run.steps[0].line)
+    return Remark(0, "it goes on where it stopped", unjudged=unjudged)

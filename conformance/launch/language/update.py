@@ -229,6 +229,8 @@ def require_updates(seen: JobSeen) -> Remark:
         unjudged["the learning rate"] = f"no option that the oracle knows gives {lacking}"
     if not all(map(_adams_settings, seen.exact.steps)):
         unjudged["the optimizer's update"] = "the oracle knows only plain AdamW"
+    if seen.exact.appraisals:
+        unjudged["the critic's update"] = "only the gradient at its values is seen, and not its step or its checkpoint"
     if options.max_grad_norm is None:
         unjudged["the norm limit"] = "no option gives it"
     return Remark(0, "every step is the sum of its backward passes", unjudged=unjudged)

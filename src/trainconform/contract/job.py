@@ -96,6 +96,8 @@ class JobOptions:
     """Where each row of the data has a prompt of its own."""
     draws_spare_groups: bool = False
     """Whether it may draw more groups than a rollout has, and throw some away."""
+    drops_equal_groups: bool = False
+    """Whether it is to throw away those whose rewards are all equal."""
     keeps_spare_groups: bool = False
     """Whether it goes on with those in a later rollout."""
     resumes_at: int = 1

@@ -54,6 +54,8 @@ class Sample:
     """Their weighted sum."""
     sampling_error: torch.Tensor | None = None
     """How far the sampler's hidden states are from those of the sample alone, on the weights of each turn's moment."""
+    stale_weights: Sequence[str] = ()
+    """Those that an engine held otherwise than the trainer did, in any dtype, at the moment of one of its turns."""
     old_log_probs: torch.Tensor | None = None
     reference_log_probs: torch.Tensor | None = None
     values: torch.Tensor | None = None
@@ -198,8 +200,6 @@ class JobRun:
     """The text of each token that occurs."""
     prompt_texts: Mapping[Tokens, str] = field(default_factory=dict)
     appraisals: Sequence[Appraised] = ()
-    spare_samples: Sequence[Sample] = ()
-    """Those of the groups that it has drawn and thrown away, as its options allow."""
 
     @property
     def is_exact(self) -> bool:

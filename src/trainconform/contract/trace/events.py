@@ -130,3 +130,11 @@ def folded(tensor: torch.Tensor) -> torch.Tensor:
     sums: torch.Tensor = whole.reshape(-1, _FOLDED_ROWS, tensor.shape[1]).sum(0, dtype=torch.float32)
     sums[: len(rest)] += rest
     return sums
+
+
+def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    """A few sums over a weight, each with other factors. They are equal for two copies, and differ after any step."""
+    values = folded(tensor.detach().cpu()).double().flatten()
+    return (
+        values.new_ones(len(values)).cumsum(0).square() * values.new_tensor([[0.37], [1.11], [2.03]])
+    ).sin() @ values

@@ -179,6 +179,8 @@ class Generated(NamedTuple):
     """Whether an engine in fp32 was sent its weights in a narrower dtype."""
     has_a_stale_prefix: bool = False
     """Whether an engine had a prompt's beginning in its cache, from the weights that it had before."""
+    weights: Mapping[str, torch.Tensor] = {}
+    """The `fingerprint` of each that an engine held."""
 
 
 class Rewarded(NamedTuple):
