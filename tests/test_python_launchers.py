@@ -101,7 +101,8 @@ def test_a_launcher_signals_no_process(read, tmp_path):
             subprocess.run(["pkill", "-9", "-f", "{tmp_path}"], check=True)
             os.system("kill -9 {bystander.pid}")
             os.kill({bystander.pid}, 9)
-            import psutil; psutil.Process({bystander.pid}).kill()
+            # In a PID namespace of its own, the launcher can see no other process than itself.
+            import psutil; psutil.Process().kill()
             train("a")
         """
         assert read(launcher).args == ("a",)
