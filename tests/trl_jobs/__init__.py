@@ -22,6 +22,11 @@ def lay_out(folder):
     (folder / "adapter").mkdir()
     lora = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 8, "target_modules": ["q_proj", "v_proj"]}
     (folder / "adapter/adapter_config.json").write_text(json.dumps(lora | {"base_model_name_or_path": "./model"}))
+    (folder / "parameter_adapter").mkdir()
+    lora |= {"target_modules": [], "target_parameters": ["q_proj.weight", "v_proj.weight"]}
+    (folder / "parameter_adapter/adapter_config.json").write_text(
+        json.dumps(lora | {"base_model_name_or_path": "./model"})
+    )
     shutil.copy(here / "script.py", folder / "train.py")
     shutil.copy(here / "variants.py", folder)
     problems = [{"problem": f"What is {n}{' + 1' * (n % 4)}?", "solution": str(n + n % 4)} for n in range(16)]
@@ -29,6 +34,14 @@ def lay_out(folder):
         Image.new("RGB", (40, 30), (16 * number, 255 - 16 * number, 90 * (number % 3))).save(folder / f"{number}.png")
     _write_rows(folder / "problems.jsonl", [row | {"messages": []} for row in problems])
     _write_rows(folder / "pictures.jsonl", [row | {"image": f"{n}.png"} for n, row in enumerate(problems)])
+    chats = [
+        {"prompt": [{"role": "user", "content": f"What is {n}{' + 1' * (n % 4)}?"}], "label": str(n + n % 4)}
+        for n in range(60)
+    ]
+    of_verl = {"data_source": "openai/gsm8k", "extra_info": {"split": "train"}}
+    _write_rows(
+        folder / "chats.jsonl", [row | of_verl | {"reward_model": {"ground_truth": row["label"]}} for row in chats]
+    )
     genes = [{"question": f"Does the gene G{3**n} bind G{n}?", "answer": ["Yes", "No"][n % 2]} for n in range(16)]
     _write_rows(folder / "genes.jsonl", genes)
     return folder
