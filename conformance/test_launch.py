@@ -208,7 +208,12 @@ def _cannot_resume(declared: Declared) -> str | None:
     return None if declared.policy(Launch).resumes else "the trainer is declared not to resume"
 
 
-@law("launch.resume", LAUNCHES, unless=_cannot_resume, presupposes=["launch.runs", "launch.update", "launch.reference"])
+@law(
+    "launch.resume",
+    LAUNCHES,
+    unless=_cannot_resume,
+    presupposes=["launch.runs", "launch.update", "launch.reference", "launch.layout"],
+)
 def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> Remark | None:
     """Stopped, saved and resumed, it goes on with the same prompts, weights and gradient as if it had not stopped.
 

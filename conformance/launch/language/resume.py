@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 
 from trainconform.conformance.launch.language.runs import within
 from trainconform.conformance.launch.language.update import values_of
 from trainconform.contract.language_job import JobRun, JobSeen, Step
+from trainconform.contract.policies import Launch
 from trainconform.contract.trace.events import CheckpointKept
 from trainconform.contract.trace.language import Configured, Planned
 from trainconform.fixtures.comparisons.closeness import distance, vectors
@@ -30,8 +32,26 @@ def _has_chosen_otherwise(run: JobRun, step: Step, unstopped: JobRun, right: Ste
     return _prompts(run, step) != _prompts(unstopped, right) and not drawn[0].isdisjoint(drawn[1])
 
 
+def _micro_batches(step: Step) -> set[frozenset[tuple[str, int]]]:
+    samples = defaultdict(set)
+    for trained in step.trained:
+        samples[trained.micro_batch].add((trained.sample.group, trained.sample.repeat))
+    return set(map(frozenset, samples.values()))
+
+
+def _reason_not_to_compare(seen: JobSeen, run: JobRun, step: Step, right: Step) -> str:
+    """Which spare groups a job throws away, and which samples share a micro-batch, is its own choice."""
+    if seen.exact.options.draws_spare_groups and _has_chosen_otherwise(run, step, seen.exact, right):
+        return "the job chose other groups"
+    depends_on_the_split = seen.declared.policy(Launch).layout == "dependent"
+    has_same_prompts = _prompts(run, step) == _prompts(seen.exact, right)
+    if depends_on_the_split and has_same_prompts and _micro_batches(step) != _micro_batches(right):
+        return "the job made other micro-batches, on which its loss depends"
+    return ""
+
+
 def _require_the_same_step(run: JobRun, step: Step, unstopped: JobRun, right: Step, *, is_comparable: bool) -> None:
-    """A step that is not comparable trains on other samples, so only its start and its rate are known."""
+    """Of a step that is not comparable, only the weights that it starts from and its rate are known."""
 
     def violation(kind: str, summary: str, got: str, expected: str = _AS_IF) -> Violation:
         summary = f"after resuming, step {right.number} {summary}"
@@ -92,11 +112,10 @@ def require_resuming(seen: JobSeen) -> Remark:
         # A job that stops and resumes by itself has no later step that is known to be right.
         has_stopped = sum(bool(event.library) for event in exact.trace.all(Configured)) > 1
         for step, right in zip(run.steps, rest[:1] if has_stopped else rest, strict=False):
-            # Which of its spare groups a job throws away is its own choice.
-            differs = exact.options.draws_spare_groups and _has_chosen_otherwise(run, step, exact, right)
-            _require_the_same_step(run, step, exact, right, is_comparable=not differs)
-            if differs:
-                unjudged["the optimizer after resuming"] = "the job chose other groups, so no update could be compared"
+            reason = _reason_not_to_compare(seen, run, step, right)
+            _require_the_same_step(run, step, exact, right, is_comparable=not reason)
+            if reason:
+                unjudged["the optimizer after resuming"] = f"{reason}, so no update could be compared"
                 break
         if len(run.steps) != len(rest):
             summary = "after resuming, it has lost count of its steps"
