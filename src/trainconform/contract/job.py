@@ -94,8 +94,8 @@ class JobOptions:
     """Whether the job has been shrunk to its `steps`. Otherwise the suite stops it."""
     rollouts_per_epoch: int | None = None
     """Where each row of the data has a prompt of its own."""
-    may_fan_out: bool = False
-    """Whether code of the job's own may draw several samples in place of one, as for several agents."""
+    has_own_rollouts: bool = False
+    """Whether its own code draws the samples. It may draw several in place of one, and limit each turn's length."""
     draws_spare_groups: bool = False
     """Whether it may draw more groups than a rollout has, and throw some away."""
     drops_equal_groups: bool = False
