@@ -73,5 +73,8 @@ def test_a_filter_that_keeps_equal_rewards_fails(tmp_path):
 def test_miless_ppo_recipe_passes_once_it_whitens_over_all_ranks(tmp_path):
     file = "miles/backends/training_utils/loss_hub/advantages.py"
     source = edited(MILES, tmp_path, file, "effective_dp.group", "intra_dp_cp.group")
-    done, (launch,) = launches(source, tmp_path, "examples/ppo/run_qwen3_4b_ppo.py")
+    # Without this option, a resumed job of miles counts its steps twice.
+    done, (launch,) = launches(
+        source, tmp_path, "examples/ppo/run_qwen3_4b_ppo.py -- --use-checkpoint-opt-param-scheduler"
+    )
     assert launch["outcome"] == "passed" and "launch.gradient" in launch["held"], done
