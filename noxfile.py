@@ -220,5 +220,5 @@ def benchmarks(session: nox.Session, trainers: str) -> None:
 @nox.session
 def field(session: nox.Session) -> None:
     """Real public bugs, before and after their fixes. `-- --pypi` leaves out what needs $TRAINCONFORM_CHECKOUTS."""
-    set_up(session, *libraries_of("trl", "verl", *DIFFUSION_EXTRAS))
+    set_up(session, *libraries_of("trl", "verl", "miles", "slime", *DIFFUSION_EXTRAS))
     session.run("python", "-m", "benchmarks.field", "--folder", str(session.cache_dir / "field"), *session.posargs)
