@@ -18,7 +18,7 @@ _RESULTS = {
     "caught": "Caught as the suite stood",
     "mended": "Caught once its kind was mended",
     "missed": "Missed",
-    "gpu": "Needs a GPU or the real sampler",
+    "gpu": "Needs a GPU, or the real sampler's insides",
     "none": "Bears on no gradient: logs, memory, debugging, another trainer",
 }
 
