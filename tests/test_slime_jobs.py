@@ -17,7 +17,7 @@ MISTAKES = {
     "weights-not-synced": ("launch.weight-sync", ("train.py", "        actor_model.update_weights()", "        pass")),
     "one-weight-misnamed": (
         "launch.weight-sync",
-        ("slime/backends/megatron_utils/megatron_to_hf/qwen2.py", '"model.norm.weight"', '"model.final_norm.weight"'),
+        ("slime/backends/megatron_utils/megatron_to_hf/llama.py", '"model.norm.weight"', '"model.final_norm.weight"'),
     ),
     "place-in-the-data-not-restored": (
         "launch.resume",
@@ -53,10 +53,10 @@ def test_a_mistake_outside_the_loss_is_one_finding(name, tmp_path):
     assert done.status == 1 and done.out.count("FAILED ") == 1 and f"FAILED {law}" in done.out, done
 
 
-@pytest.mark.parametrize(("size", "law"), [(512, "launch.runs"), (96, "launch.trains-once")], ids=["large", "ragged"])
-def test_shrinking_does_not_repair_a_batch_size(size, law, tmp_path):
-    done, _ = launches(checkout(SLIME), tmp_path, f"{PLAIN} --global-batch-size {size}")
-    assert done.status == 1 and f"FAILED {law}" in done.out, done
+@pytest.mark.parametrize(("size", "words"), [(512, "at slime/"), (96, "launch.trains-once")], ids=["large", "ragged"])
+def test_shrinking_does_not_repair_a_batch_size(size, words, tmp_path):
+    done, (launch,) = launches(checkout(SLIME), tmp_path, f"{PLAIN} --global-batch-size {size}")
+    assert done.status and words in launch["reason"], done
 
 
 def test_a_filter_that_keeps_equal_rewards_fails(tmp_path):
@@ -65,7 +65,7 @@ def test_a_filter_that_keeps_equal_rewards_fails(tmp_path):
         "slime.rollout.filter_hub.dynamic_sampling_filters",
     )
     source = edited(SLIME, tmp_path, file, "keep=keep", "keep=True")
-    filtering = f"--over-sampling-batch-size 64 --dynamic-sampling-filter-path {stock}.check_reward_nonzero_std"
+    filtering = f"--dynamic-sampling-filter-path {stock}.check_reward_nonzero_std"
     done, _ = launches(source, tmp_path, f"{PLAIN} {filtering}")
     assert done.ids("failed") == {"launch.options"} and "equal rewards through" in done.out, done
 

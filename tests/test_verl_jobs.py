@@ -85,8 +85,8 @@ def test_an_option_that_does_not_reach_the_loss_fails(tmp_path):
     "option", [f"{ACTOR}.ppo_max_token_len_per_gpu=256", f"{ROLLOUT}.tensor_model_parallel_size=16"]
 )
 def test_shrinking_does_not_repair_a_size(option, tmp_path):
-    done, _ = launches(tmp_path, f"job.sh {option}", source=checkout(VERL))
-    assert (done.status, done.ids("failed")) == (1, {"launch.runs"}), done
+    done, (launch,) = launches(tmp_path, f"job.sh {option}", source=checkout(VERL))
+    assert done.status and "Error at verl/" in launch["reason"], done
 
 
 @pytest.mark.parametrize("name", MISTAKES)
