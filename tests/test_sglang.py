@@ -16,6 +16,7 @@ from trainconform.contract.policies import CONTRACTS, Declared
 from trainconform.contract.trace import Trace
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.hosting import link
+from trainconform.fixtures.samplers.buckets import FlattenedTensorBucket
 from trainconform.fixtures.samplers.diffusion.serving import EngineSampler, Plan
 from trainconform.fixtures.samplers.diffusion.sglang import library
 from trainconform.fixtures.samplers.diffusion.sglang.errors import Rejected
@@ -32,7 +33,7 @@ ASKED = {
 
 
 def bucket(tensors):
-    flat = library.FlattenedTensorBucket(list(tensors.items()))
+    flat = FlattenedTensorBucket(list(tensors.items()))
     return {"flattened_tensor": flat.get_flattened_tensor(), "metadata": flat.get_metadata()}
 
 

@@ -20,6 +20,7 @@ from trainconform.contract.trace.language import Generated, Requested  # noqa: E
 from trainconform.fixtures.checkpoints.language.store import Checkpoints  # noqa: E402
 from trainconform.fixtures.hosting import link  # noqa: E402
 from trainconform.fixtures.jobs.stand_ins import ipc  # noqa: E402
+from trainconform.fixtures.samplers.buckets import FlattenedTensorBucket  # noqa: E402
 from trainconform.fixtures.samplers.language.drawing import Drawing  # noqa: E402
 from trainconform.fixtures.samplers.language.planner import Course, Planner  # noqa: E402
 from trainconform.fixtures.samplers.language.sglang import web  # noqa: E402
@@ -27,10 +28,7 @@ from trainconform.fixtures.samplers.language.sglang.arguments import ServerArgs 
 from trainconform.fixtures.samplers.language.sglang.broadcasts import Sender  # noqa: E402
 from trainconform.fixtures.samplers.language.sglang.router import Router  # noqa: E402
 from trainconform.fixtures.samplers.language.sglang.server import Server  # noqa: E402
-from trainconform.fixtures.samplers.language.sglang.tensors import (  # noqa: E402
-    FlattenedTensorBucket,
-    MultiprocessingSerializer,
-)
+from trainconform.fixtures.samplers.language.sglang.tensors import MultiprocessingSerializer  # noqa: E402
 
 PROMPT = list(range(20, 44))
 NORM = "model.norm.weight"

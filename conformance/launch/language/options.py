@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
 from trainconform.conformance.launch.language.runs import finished, within
@@ -34,15 +33,12 @@ def _is_equal(asked: object, got: object) -> bool:
 
 
 def _require_the_filter(run: JobRun) -> None:
-    rewards: dict[object, list[float | None]] = defaultdict(list)
-    for sample in run.samples:
-        rewards[sample.rollout, sample.group].append(sample.reward)
-    for equal in (
-        group for group in rewards.values() if len(group) > 1 and len(set(group)) == 1 and group[0] is not None
-    ):
-        summary = f"{run.options.flag('drops_equal_groups')} lets a group of equal rewards through"
-        got = f"a trained group of {len(equal)} rewards of {equal[0]:.2f}"
-        flag(Violation(summary, kind="filter", expected="another group in its place", got=got, line=run.steps[0].line))
+    for group in run.groups():
+        reward = group[0].reward
+        if len(group) > 1 and reward is not None and all(sample.reward == reward for sample in group):
+            summary = f"{run.options.flag('drops_equal_groups')} lets a group of equal rewards through"
+            expected, got = "another group in its place", f"a trained group of {len(group)} rewards of {reward:.2f}"
+            flag(Violation(summary, kind="filter", expected=expected, got=got, line=run.steps[0].line))
 
 
 def require_options(seen: JobSeen) -> Remark:
