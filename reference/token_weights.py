@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from trainconform.contract import policies
-from trainconform.contract.formulas import ENTROPY, Formula
+from trainconform.contract.formulas import ENTROPY, POLICY, Formula
 from trainconform.contract.lazy import torch
 from trainconform.contract.own import Formulas
 from trainconform.contract.token_recipe import TokenRecipe
@@ -51,6 +51,19 @@ def advantages(
         return rows
     mean, spread = statistics.fmean(everything), statistics.stdev(everything) + policy.eps
     return [[(advantage - mean) / spread for advantage in row] for row in rows]
+
+
+def aggregation_of(term: str, recipe: TokenRecipe, policy: policies.Objective) -> policies.Tokens:
+    """How the token losses of one term of the objective become one number."""
+    if term == ENTROPY and policy.entropy == "micro-batch-mean":
+        return policies.Tokens(denominator="micro-batch")
+    is_as_published = term == POLICY and recipe.surrogate == "gspo" and policy.gspo_aggregation == "sequence-mean"
+    return policies.Tokens(
+        aggregation="sequence-mean" if is_as_published else recipe.aggregation,
+        divisor=recipe.divisor,
+        denominator=policy.denominator,
+        empty_sequences=policy.empty_sequences,
+    )
 
 
 class Member(NamedTuple):

@@ -35,11 +35,11 @@ def median_advantage(token_level_rewards, response_mask, index, **_):
 }
 
 
-def launches(folder, *named, source=None):
+def launches(folder, *named, source=None, more=()):
     installed("verl")
     (folder / "job.sh").write_text(SCRIPT)
     options = [f"--launch={launch}" for launch in named] + ([f"--source={source}"] if source else [])
-    done = trainconform("run", "--adapter=verl", "--select=launch", "-n1", "--timeout=400", *options, cwd=folder)
+    done = trainconform("run", "--adapter=verl", "--select=launch", "-n1", "--timeout=400", *options, *more, cwd=folder)
     return done, done.report["launches"]
 
 
@@ -79,6 +79,14 @@ def test_an_option_that_does_not_reach_the_loss_fails(tmp_path):
     edit = ALGORITHMS, "1 - cliprange_low, 1 + cliprange_high", "1 - cliprange_low, 1 + cliprange"
     done, _ = launches(tmp_path, "job.sh", source=edited("verl", tmp_path / "fork", *edit))
     assert (done.status, done.ids("failed")) == (1, {"launch.gradient"}), done
+
+
+def test_a_gspo_that_ignores_the_aggregation_fails_until_that_is_declared(tmp_path):
+    launch, policy = f"job.sh {ACTOR}.policy_loss.loss_mode=gspo", "objective.gspo_aggregation=sequence-mean"
+    done, _ = launches(tmp_path, launch, source=checkout(VERL))
+    assert done.ids("failed") == {"launch.gradient"} and f"--set {policy}" in str(done.checks["launch.gradient"]), done
+    done, (declared,) = launches(tmp_path, launch, source=checkout(VERL), more=["--set", policy])
+    assert done.status == 0 and "launch.gradient" in declared["held"], done
 
 
 @pytest.mark.parametrize(

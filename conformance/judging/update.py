@@ -11,7 +11,6 @@ from trainconform.conformance.judging import blame, edges, tolerance
 from trainconform.conformance.judging.batch import Batch, Token
 from trainconform.conformance.judging.expected import Expected, closest
 from trainconform.conformance.judging.sequences import require_steps
-from trainconform.contract import policies
 from trainconform.contract.data import Completion
 from trainconform.contract.formulas import ENTROPY, KL, POLICY
 from trainconform.contract.lazy import torch
@@ -22,6 +21,7 @@ from trainconform.reference.families import causal
 from trainconform.reference.model import Model
 from trainconform.reference.objectives import combining, tokens
 from trainconform.reference.objectives.tokens import value
+from trainconform.reference.token_weights import aggregation_of
 from trainconform.reference.tokens import divisor
 from trainconform.reports.figures import Figure
 
@@ -61,16 +61,7 @@ class _ExpectedOfBatch(Expected):
 
     def _divisor(self, term: str, sequence: int) -> float:
         recipe, own = self._recipe, self._batch.policy
-        policy = policies.Tokens(
-            aggregation=recipe.aggregation,
-            divisor=recipe.divisor,
-            denominator=own.denominator,
-            empty_sequences=own.empty_sequences,
-        )
-        if term == POLICY and recipe.surrogate == "gspo" and own.gspo_aggregation == "sequence-mean":
-            policy = policy.model_copy(update={"aggregation": "sequence-mean"})
-        if term == ENTROPY and own.entropy == "micro-batch-mean":
-            policy = policies.Tokens(denominator="micro-batch")
+        policy = aggregation_of(term, recipe, own)
         counts_rejected = own.rejected == "counted" and policy.aggregation == "token-mean"
         # The rows of one rollout are one sequence to the divisor.
         rollouts, counts = [own.rollout for own in self.seen.samples], [0] * (recipe.prompts * recipe.group_size)

@@ -45,7 +45,9 @@ from trainconform.fixtures.jobs.language.painting import painted
 _NARROW_TOLERANCE = 0.25
 _PARAMETER_TOLERANCE = 2e-3
 _EXPLAINED = 1e-4
-_DECLARABLE = (
+_DECLARABLE = (("objective.gspo_aggregation", "sequence-mean"),)
+# A known library's options say all of these. For another trainer they are declared.
+_DECLARABLE_WITHOUT_A_LIBRARY = (
     *(("advantages.std", "population"), ("advantages.std", "none"), ("advantages.std_scope", "batch")),
     ("objective.denominator", "micro-batch"),
 )
@@ -193,15 +195,13 @@ def _if_it_holds(run: JobRun, objective: Objective, scales: Sequence[float]) -> 
 
 
 def _advice(seen: JobSeen, run: JobRun, objective: Objective, scales: Sequence[float]) -> str:
-    """A known library's options say all of these. For another trainer they are declared."""
-    if not run.library:
-        for key, value in _DECLARABLE:
-            field, _, name = key.replace("objective.", "terms.").partition(".")
-            other = objective._replace(**{field: getattr(objective, field).model_copy(update={name: value})})
-            if _if_it_holds(run, other, scales) is not None:
-                return f"If that is meant, declare it with --set {key}={value}"
-        if len(run.samples[0].rewards) > 1 and not run.options.reward_weights:
-            return f"If its rewards are weighted, give `job.reward-weights`. {how_to_declare(seen.declared.own)}"
+    for key, value in (*_DECLARABLE, *(() if run.library else _DECLARABLE_WITHOUT_A_LIBRARY)):
+        field, _, name = key.replace("objective.", "terms.").partition(".")
+        other = objective._replace(**{field: getattr(objective, field).model_copy(update={name: value})})
+        if _if_it_holds(run, other, scales) is not None:
+            return f"If that is meant, declare it with --set {key}={value}"
+    if not run.library and len(run.samples[0].rewards) > 1 and not run.options.reward_weights:
+        return f"If its rewards are weighted, give `job.reward-weights`. {how_to_declare(seen.declared.own)}"
     return how_to_declare(seen.declared.own)
 
 
