@@ -26,7 +26,7 @@ from trainconform.contract.training import Training
 from trainconform.fixtures.comparisons.outcome import Compared
 from trainconform.fixtures.engine.checks import law
 from trainconform.fixtures.engine.trial import Remark, Trial
-from trainconform.fixtures.probes.launch import LAUNCHES
+from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 
 OfLanguage = Trial[LaunchCase, JobSeen]
 Launched = Trial[LaunchCase, LaunchSeen | JobSeen]

@@ -7,8 +7,8 @@ from trainconform.fixtures.comparisons.runs import Manner
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.jobs import finding
-from trainconform.fixtures.probes.launch import LAUNCHES
-from trainconform.fixtures.probes.preparing import command_of, runs_of
+from trainconform.fixtures.probes.launch.preparing import command_of, runs_of
+from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 
 
 def recordings(adapter, launch, edits, manner=Manner(0), **options):  # noqa: B008

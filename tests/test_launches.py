@@ -14,7 +14,7 @@ from trainconform.contract.trace import storage
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.hosting.scripts import import_file
-from trainconform.fixtures.probes.launch import LAUNCHES
+from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.runner.journal import Order
 from trainconform.runner.survey import survey_in_child
 from trainconform.runner.target import Target

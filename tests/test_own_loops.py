@@ -11,7 +11,7 @@ from trainconform.contract.trace import storage
 from trainconform.fixtures.adapters.job import Job
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
-from trainconform.fixtures.probes.launch import LAUNCHES
+from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.runner.settings import settings_in
 
 EXAMPLE = ROOT / "examples/grpo_loop"

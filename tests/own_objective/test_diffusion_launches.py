@@ -13,7 +13,7 @@ from trainconform.conformance import all_laws
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.jobs.diffusion import reading
-from trainconform.fixtures.probes.launch import LAUNCHES
+from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 
 TERMS = """
 @term("policy")

@@ -18,7 +18,7 @@ from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.engine.own_file import load_own
 from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.engine.trial import NotCovered, Violation, gathering
-from trainconform.fixtures.probes.launch import LAUNCHES
+from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.runner.settings import settings_in
 
 # Every sample but a group's best is pushed down, and the first token of each has no weight.

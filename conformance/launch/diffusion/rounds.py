@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen
 from trainconform.fixtures.engine.trial import NotReached, Violation, part
-from trainconform.fixtures.probes.paths import Stage, path_of
+from trainconform.fixtures.probes.launch.paths import Stage, path_of
 
 
 def stopped_early(run: RunSeen) -> bool:

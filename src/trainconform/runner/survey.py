@@ -14,8 +14,8 @@ from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.jobs.choosing import MOST_LAUNCHES
 from trainconform.fixtures.jobs.finding import Launch, shipped
 from trainconform.fixtures.jobs.launcher import JobLauncher
-from trainconform.fixtures.probes.launch import LAUNCHES
-from trainconform.fixtures.probes.preparing import command_of, launcher_of, runs_of
+from trainconform.fixtures.probes.launch.preparing import command_of, launcher_of, runs_of
+from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.reports.secrets import hidden, secrets_in
 from trainconform.runner.journal import Order
 from trainconform.runner.supervisor import child, new_journal

@@ -16,8 +16,8 @@ from trainconform.fixtures.comparisons.runs import Manner
 from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.jobs import finding
 from trainconform.fixtures.jobs.finding import Launch
-from trainconform.fixtures.probes.launch import LAUNCHES
-from trainconform.fixtures.probes.preparing import command_of, runs_of, where_the_jobs_are
+from trainconform.fixtures.probes.launch.preparing import command_of, runs_of, where_the_jobs_are
+from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.runner.journal import Order
 from trainconform.runner.moved import Moved
 from trainconform.runner.supervisor import child, new_journal
