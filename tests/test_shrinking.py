@@ -57,6 +57,16 @@ def test_the_last_request_of_a_group_is_short_only_if_it_is_in_the_real_job(real
     assert planning.shrunk(recipe, 2, thorough=False).request_size == small
 
 
+@pytest.mark.parametrize(
+    ("tile", "thorough", "sizes"),
+    [(16, False, (4, 8)), (16, True, (16, 32)), (12, False, (4, 5)), (2, False, (2, 4)), (64, False, (64, 32))],
+)
+def test_a_tile_shrinks_and_is_filled_as_in_the_real_job(tile, thorough, sizes):
+    real = Recipe(ranks=2, prompts=8, group_size=16, steps=2, tile_samples=tile, micro_batch_size=tile)
+    small = planning.shrunk(replace(real, denoising_steps=1), 2, thorough=thorough)
+    assert (small.tile_samples, small.prompts * small.group_size // 4) == sizes
+
+
 def launched(name, launch, cwd):
     options = "--select", "launch", "--effort", "quick", "-n", "1"
     return trainconform("run", "--source", checkout_to_launch(name), "--launch", launch, *options, cwd=cwd)
