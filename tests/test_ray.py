@@ -35,6 +35,12 @@ import torch
 class Helper:
     def work(self, rank):
         {}
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *exception):
+        del self.model
 """
 JOINS = 'torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:29611", rank=rank, world_size=2)'
 # The guard lets an actor write no file, so it shows by its name that it has come so far.
@@ -101,11 +107,12 @@ def test_a_fault_in_what_an_actor_is_sent_is_found(tmp_path):
     ("work", "outcome", "words"),
     [
         ("[][rank]", "failed", "IndexError at helper.py:9"),
+        ("with self: [][rank]", "failed", "IndexError at helper.py:9"),
         ("os.kill(os.getpid(), 9)", "error", "ended without an answer"),
         ("__import__('ctypes').string_at(0)", "error", "crashed at helper.py:9"),
         ("import a_library_of_the_cluster", "error", "a_library_of_the_cluster"),
     ],
-    ids=["raises", "killed", "crashes", "lacks-a-library"],
+    ids=["raises", "cannot-clean-up", "killed", "crashes", "lacks-a-library"],
 )
 def test_an_actor_that_fails_gets_one_message_and_a_whole_report(work, outcome, words, tmp_path):
     done = trainconform("run", *TOY, cwd=toy_on_ray(tmp_path, work))
