@@ -1,6 +1,8 @@
 """Jobs on real ray, and what can go wrong around them."""
 
+import io
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -8,13 +10,14 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from tests.commands import command, marked_processes, trainconform
 from tests.forks import edited_example
 from tests.test_hostile_trainers import wait_for
 from tests.test_launches import STEP, SYNC, TOY, launched
 from trainconform.fixtures.jobs import namespaces
-from trainconform.fixtures.jobs.ray import joining
+from trainconform.fixtures.jobs.ray import joining, tensors
 
 pytestmark = [pytest.mark.in_namespaces, pytest.mark.skipif(not find_spec("ray"), reason="needs ray")]
 
@@ -155,3 +158,31 @@ def test_ending_the_run_leaves_no_process_of_rays(ending, tmp_path):
     wait_for(lambda: not marked_processes(mark))
     if ending == signal.SIGINT:
         assert "interrupted" in (toy / "conformance-report/report.json").read_text(encoding="utf-8")
+
+
+def _marked():
+    tensor = torch.ones(2)
+    tensor.mark = 1
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.arange(12.0).view(3, 4)[1:].bfloat16(),
+        torch.arange(12).view(3, 4)[1],
+        torch.arange(12).view(3, 4).T,
+        torch.tensor(True),
+        torch.ones(0, 2),
+        torch.ones(2, requires_grad=True),
+        _marked(),
+    ],
+)
+def test_a_tensor_arrives_as_it_would_in_torchs_own_pickle(tensor):
+    def described(sent):
+        return sent.tolist(), sent.dtype, sent.shape, sent.stride(), sent.requires_grad, vars(sent)
+
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.dispatch_table = {torch.Tensor: tensors.reduced}
+    pickler.dump(tensor)
+    assert described(pickle.loads(file.getvalue())) == described(pickle.loads(pickle.dumps(tensor)))
