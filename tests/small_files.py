@@ -85,3 +85,34 @@ def _write_generation_config(folder, vocabulary, end_tokens):
     ends = vocabulary[END] if end_tokens == 1 else [vocabulary[END], vocabulary[PAD]]
     files.write(folder / "generation_config.json", {**token_ids, "eos_token_id": ends})
     return token_ids
+
+
+def qwen_vl_files(folder) -> Path:
+    """A Qwen2.5-VL, whose positions have three axes, and whose images have more tokens if they are larger."""
+    folder.mkdir(parents=True, exist_ok=True)
+    markers = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+    markers |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+    image = "{vision_start}{image}{vision_end}".format(**markers)
+    template = CHAT_TEMPLATE.replace("{{ part.text }}", f"{{{{ '{image}' if part.type == 'image' else part.text }}}}")
+    vocabulary = write_tokenizer(folder, template, list(markers.values()))
+    token_ids = _write_generation_config(folder, vocabulary, end_tokens=1)
+    files.write(
+        folder / "preprocessor_config.json",
+        {
+            "processor_class": "Qwen2_5_VLProcessor",
+            "image_processor_type": "Qwen2VLImageProcessor",
+            **{"patch_size": 14, "merge_size": 2, "min_pixels": 3136, "max_pixels": 12845056},
+        },
+    )
+    rope = {"rope_type": "default", "mrope_section": [16, 24, 24]}
+    files.write(
+        folder / "config.json",
+        {
+            "model_type": "qwen2_5_vl",
+            "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+            **{f"{name}_token_id": vocabulary[token] for name, token in markers.items()},
+            "text_config": {"vocab_size": len(vocabulary), "rope_scaling": rope, **token_ids},
+            "vision_config": {"out_hidden_size": 8192},
+        },
+    )
+    return folder

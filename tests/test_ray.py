@@ -185,4 +185,5 @@ def test_a_tensor_arrives_as_it_would_in_torchs_own_pickle(tensor):
     pickler = pickle.Pickler(file := io.BytesIO())
     pickler.dispatch_table = {torch.Tensor: tensors.reduced}
     pickler.dump(tensor)
+    assert tensor.untyped_storage().resizable()
     assert described(pickle.loads(file.getvalue())) == described(pickle.loads(pickle.dumps(tensor)))
