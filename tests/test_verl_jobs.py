@@ -1,6 +1,7 @@
 """Launches of verl, whose entry point runs whole on real ray."""
 
 import shutil
+from importlib.util import find_spec
 
 import pytest
 
@@ -95,6 +96,29 @@ def test_a_gspo_that_ignores_the_aggregation_fails_until_that_is_declared(tmp_pa
 def test_shrinking_does_not_repair_a_size(option, tmp_path):
     done, (launch,) = launches(tmp_path, f"job.sh {option}", source=checkout(VERL))
     assert done.status and "Error at verl/" in launch["reason"], done
+
+
+def with_images(folder, source):
+    from tests.small_files import qwen_vl_files
+
+    qwen_vl_files(folder / "model")
+    (folder / "trainconform.toml").write_text('adapter = "verl"\njob.checkpoint = "./model"\n')
+    return launches(folder, "job.sh", source=source)
+
+
+@pytest.mark.skipif(find_spec("qwen_vl_utils") is None, reason="it needs torchvision and qwen-vl-utils")
+def test_a_job_with_images_passes_and_fails_once_its_packed_samples_see_each_other(tmp_path):
+    done, (launch,) = with_images(tmp_path, checkout(VERL))
+    assert done.status == 0 and {"launch.on-policy", "launch.update", "launch.gradient"} <= set(launch["held"]), done
+    edit = "and not (torch.diff(position_ids, dim=-1) >= 0).all():", "and False:"
+    done, _ = with_images(tmp_path, fork(tmp_path, "models/transformers/qwen2_vl.py", lambda text: text.replace(*edit)))
+    assert "launch.on-policy" in done.ids("failed"), done
+
+
+@pytest.mark.skipif(find_spec("qwen_vl_utils") is not None, reason="qwen-vl-utils is installed")
+def test_the_libraries_that_images_need_are_named(tmp_path):
+    done, (launch,) = with_images(tmp_path, checkout(VERL))
+    assert done.status == 3 and "pip install" in launch["reason"] and "qwen_vl_utils" in launch["reason"], done
 
 
 @pytest.mark.parametrize("name", MISTAKES)
