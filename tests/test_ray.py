@@ -43,7 +43,10 @@ class Helper:
         pass
 
     def __exit__(self, *exception):
-        del self.model
+        try:
+            del self.model
+        except AttributeError as error:
+            raise RuntimeError("it cannot free its model") from error
 """
 JOINS = 'torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:29611", rank=rank, world_size=2)'
 # The guard lets an actor write no file, so it shows by its name that it has come so far.
