@@ -114,14 +114,15 @@ def test_each_pair_is_trained_as_often_as_the_options_say(trial: Launched) -> No
 
 
 @law("launch.rewards", LAUNCHES, presupposes=["launch.runs", "launch.prompt", "launch.groups"])
-def test_each_reward_reaches_its_own_sample(trial: OfLanguage) -> Remark:
+def test_each_reward_reaches_its_own_sample(trial: Launched) -> Remark:
     """Each reward is computed with its own prompt's columns. A group's best sample is pushed up, and its worst down.
 
     The model is rewarded for another sample's answer, and learns noise or the opposite of the task.
 
     Usually rows are reordered, repeated or gathered in one list and not in another, or a group is cut the wrong way.
     """
-    return rewards.require_rewards(trial.answer)
+    seen = trial.answer
+    return rewards.require_rewards(seen) if isinstance(seen, JobSeen) else diffusion.require_rewards(seen)
 
 
 @law("launch.same-tokens", LAUNCHES, presupposes=["launch.prompt", "launch.trains-once", "launch.rewards"])
@@ -161,14 +162,15 @@ def test_the_reference_stays_the_first_model(trial: OfLanguage) -> Remark:
 
 
 @law("launch.update", LAUNCHES, presupposes=["launch.runs"])
-def test_a_step_takes_the_sum_of_its_backward_passes(trial: OfLanguage) -> Remark:
+def test_a_step_takes_the_sum_of_its_backward_passes(trial: Launched) -> Remark:
     """A step takes the sum of its backward passes, alike on all ranks and clipped as asked, at its schedule's rate.
 
     Some micro-batches count twice or not at all, the ranks drift apart, or the rate runs out early.
 
     Usually the gradient is cleared or clipped in the wrong place, or the schedule steps with each micro-batch.
     """
-    return update.require_updates(trial.answer)
+    seen = trial.answer
+    return update.require_updates(seen) if isinstance(seen, JobSeen) else diffusion.require_updates(seen)
 
 
 @law(

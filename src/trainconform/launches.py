@@ -3,7 +3,8 @@
 from trainconform.contract.launcher import ENTRY_POINT, Launcher, Run
 from trainconform.contract.launches import Request
 from trainconform.contract.recipe import Recipe
-from trainconform.fixtures.checkpoints.diffusion.labels import HELD_OUT, planned_rewards, stored_text
+from trainconform.fixtures.checkpoints.diffusion.labels import HELD_OUT, stored_text
+from trainconform.fixtures.checkpoints.diffusion.pictures import planned_rewards
 from trainconform.fixtures.samplers.diffusion.engine import Engine
 
 __all__ = [

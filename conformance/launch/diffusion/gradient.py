@@ -15,11 +15,11 @@ from trainconform.conformance.launch.declaring import label
 from trainconform.conformance.launch.diffusion.scores import scores
 from trainconform.contract.data import Rollout
 from trainconform.contract.formulas import POLICY, Formula
-from trainconform.contract.launches import Update
+from trainconform.contract.launches import RunSeen, Update
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation, Step, Weights, pairs_of
 from trainconform.contract.own import Formulas
-from trainconform.contract.policies import Declared, Launch
+from trainconform.contract.policies import Launch
 from trainconform.contract.recipe import Recipe
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families.base import dtype_of
@@ -52,12 +52,12 @@ class _Oracle:
         seen: Observation[Rollout],
         weights: Weights,
         members: Mapping[int, float],
-        declared: Declared,
+        run: RunSeen,
         dtype: torch.dtype,
     ) -> None:
         self._seen, self._pairs, self._members = seen, pairs_of(seen.samples), members
         self.scorer, self._at_the_start = (
-            oracle.scorer(seen.recipe, declared, at_weights, dtype, seen.device)
+            oracle.scorer(seen.recipe, run.declared, at_weights, dtype, seen.device, run.checkpoint)
             for at_weights in (weights, seen.weights)
         )
         self.scores = scores(self.scorer, seen, members)
@@ -102,17 +102,18 @@ class ExpectedInLaunch(Expected):
         self,
         seen: Observation[Rollout],
         number: int,
-        declared: Declared,
+        run: RunSeen,
         flags: Mapping[str, str],
         gradient_before: torch.Tensor | None,
     ) -> None:
         """The oracle takes the same pairs into the step as the trainer did."""
         super().__init__(seen, number)
+        declared = run.declared
         self._recipe, self._flags, self._gradient_before = seen.recipe, flags, gradient_before
         self._members = _pair_weights(self.step, declared.policy(Launch))
         self._margin, self.drift = tolerance.MARGINS[seen.recipe.precision], tolerance.DRIFTS[seen.recipe.precision]
         self._exactly, self._rounding = (
-            _Oracle(seen, self.step.weights, self._members, declared, dtype)
+            _Oracle(seen, self.step.weights, self._members, run, dtype)
             for dtype in (torch.float64, dtype_of(seen.recipe.precision))
         )
         self._formulas = declared.own.of_pairs

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 
 from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.tolerance import DRIFTS
 from trainconform.conformance.launch.declaring import MOVES_NOTHING, label, with_how_to_declare
-from trainconform.conformance.launch.diffusion import groups, options, own_sampler, pairs, resume
+from trainconform.conformance.launch.diffusion import (
+    any_objective,
+    course,
+    groups,
+    options,
+    own_sampler,
+    pairs,
+    replay,
+    resume,
+)
 from trainconform.conformance.launch.diffusion.gradient import ExpectedInLaunch, require_no_gradient, switched_on
 from trainconform.conformance.launch.diffusion.on_policy import FirstForwards, require_whole_texts, text_lengths
 from trainconform.conformance.launch.diffusion.rounds import rounds, stopped_early, within
@@ -18,7 +27,7 @@ from trainconform.conformance.launch.endings import deadlock
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen
 from trainconform.contract.observation import MAIN_NETWORK
-from trainconform.fixtures.engine.trial import NotReached, Remark, Violation, flag, part
+from trainconform.fixtures.engine.trial import NotCovered, NotReached, Remark, Violation, flag, part
 from trainconform.reference.model import merged
 
 # The summaries for what `require_options` checks and no single option sets.
@@ -78,9 +87,9 @@ def require_options(seen: LaunchSeen) -> Remark:
     for rollout, number, reached in options.weights_off_course(seen.exact):
         with within(seen, seen.exact, rollout, "steps"), part(number):
             require(reached)
-    unjudged = (
-        {} if seen.exact.recipe.learning_rate_is_constant else {seen.option("learning_rate"): "it follows a schedule"}
-    )
+    with within(seen, seen.exact, None, "groups"):
+        course.require_a_moving_window(seen)
+    unjudged = {}
     if seen.native.recipe.reduce_precision and not seen.native.reduce_precisions:
         unjudged[seen.option("reduce_precision")] = "no call of FSDP2's fully_shard was seen"
     return Remark(0, "every option that was read arrived", unjudged=unjudged)
@@ -90,6 +99,10 @@ def require_each_pair_once(seen: LaunchSeen) -> None:
     for run, rollout in rounds(seen):
         with within(seen, run, rollout, "steps"):
             pairs.require_step_count(seen, rollout)
+        if not run.recipe.is_grpo:
+            with within(seen, run, rollout, "ranks"):
+                any_objective.require_equal_shares(run, rollout)
+            continue
         with within(seen, run, rollout, "ranks"):
             pairs.require_none_too_often(seen, rollout)
             pairs.require_each_samples_share(run, rollout)
@@ -97,7 +110,71 @@ def require_each_pair_once(seen: LaunchSeen) -> None:
             pairs.require_all_in_equal_steps(seen, run, rollout)
 
 
+def require_rewards(seen: LaunchSeen) -> Remark:
+    judged = 0
+    for run, rollout in rounds(seen):
+        if not rollout.number and rollout.seen.steps:
+            with within(seen, run, rollout, "steps"):
+                judged += any_objective.require_directions(run, rollout)
+    if not judged:
+        why = "no gradient of the first step points towards a group's best or worst sample, or away from it"
+        raise NotCovered({"the direction of a sample's gradient": why})
+    return Remark(0, f"{plural(judged, 'sample')} that are best or worst in their group move the right way")
+
+
+def require_updates(seen: LaunchSeen) -> Remark:
+    unjudged, recipe, was_due = {}, seen.exact.recipe, False
+    for run, rollout in rounds(seen):
+        # Under GRPO, launch.gradient holds the step against the oracle's.
+        for number, step in enumerate(rollout.seen.steps) if run is seen.exact and not recipe.is_grpo else ():
+            if step.forwards and not (comparison := replay.compare_with_the_passes(run, rollout, step)).holds:
+                summary = f"the gradient of step {number} is not the sum of its backward passes, clipped as asked"
+                cause = "it is cleared, clipped or changed between the passes, or is not reduced over the ranks"
+                violation = comparison.violation(summary, cause, kind="other-sum", drift=DRIFTS["fp32"])
+                violation.line = rollout.updates[number].line
+                with within(seen, run, rollout, "steps"), part(number):
+                    raise violation
+    with within(seen, seen.exact, None, "steps"):
+        if not course.require_the_schedule(seen):
+            unjudged[seen.option("learning_rate")] = "it follows a schedule whose formula the suite does not know"
+    for run in filter(None, (seen.exact, seen.long)):
+        with within(seen, run, None, "weight sync"):
+            was_due |= course.require_averages(run)
+    if recipe.ema_steps is not None:
+        unjudged["the EMA's decay" if was_due else "the EMA"] = (
+            "any average of the weights so far passes" if was_due else "no image was made on it after its first update"
+        )
+    return Remark(
+        0, "each rate is its schedule's, and images are made on weights that it has trained", unjudged=unjudged
+    )
+
+
+def _require_fresh_weights(seen: LaunchSeen) -> None:
+    """In fp32 stale weights are far beyond the tolerance of the other checks."""
+    run = seen.native
+    steps = [(rollout, step) for rollout in run.rounds if not rollout.has_nan_reward for step in rollout.seen.steps]
+    for (_, earlier), (rollout, step) in pairwise(steps if run.recipe.precision != "fp32" else ()):
+        with within(seen, run, rollout, "ranks"):
+            replay.require_fresh_weights(run, rollout, step, earlier.weights)
+
+
+def _require_own_outputs(seen: LaunchSeen) -> Remark:
+    remarks, unjudged = [], dict[str, str]()
+    for run, rollout in rounds(seen):
+        unjudged |= [any_objective.STRANGE_ROWS] * any_objective.has_strange_rows(rollout)
+        for number, step in enumerate(rollout.seen.steps):
+            with within(seen, run, rollout, "ranks"), part(number):
+                if comparison := any_objective.compare_outputs(run, rollout, step):
+                    remarks.append(comparison.remark())
+    if not remarks:
+        raise NotCovered(unjudged) if unjudged else NotReached
+    return closest(remarks)._replace(unjudged=unjudged)
+
+
 def require_first_ratios(seen: LaunchSeen) -> Remark:
+    _require_fresh_weights(seen)
+    if not seen.exact.recipe.is_grpo:
+        return _require_own_outputs(seen)
     remarks, unseen = [], set()
     for run, rollout in rounds(seen):
         if not (rollout.seen.steps and rollout.seen.steps[0].members):
@@ -127,6 +204,8 @@ def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) ->
 
 
 def require_gradients(seen: LaunchSeen) -> Remark:
+    if not seen.exact.recipe.is_grpo:
+        raise NotCovered({"the gradient": f"there is no oracle for {seen.exact.recipe.algorithm}"})
     remarks, before = [], None
     unjudged = dict.fromkeys(switched_on(seen.exact.recipe), MOVES_NOTHING)
     idle = [formula for formula in seen.exact.declared.own.of_pairs if formula.terms]
@@ -145,7 +224,7 @@ def require_gradients(seen: LaunchSeen) -> Remark:
                 with within(seen, run, rollout, "steps"), part(number):
                     require_no_gradient(step, update, number)
                 continue
-            expected = ExpectedInLaunch(observation, number, run.declared, seen.flags, before)
+            expected = ExpectedInLaunch(observation, number, run, seen.flags, before)
             with within(seen, run, rollout, "steps"), part(amend=partial(_explain, run, rollout, number)):
                 remarks.append(expected.require("the gradient is not the oracle's"))
             before = step.gradients[0]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from trainconform.conformance.judging import tolerance
 from trainconform.conformance.launch.diffusion.options import Reached, window
@@ -11,7 +12,7 @@ from trainconform.conformance.launch.diffusion.scores import scores
 from trainconform.contract.data import Rollout
 from trainconform.contract.launches import Drawn, Round, RunSeen
 from trainconform.contract.lazy import torch
-from trainconform.contract.observation import Forward, pairs_of
+from trainconform.contract.observation import Forward, Weights, pairs_of
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import dtype_of
@@ -93,18 +94,37 @@ def reached(run: RunSeen, rollout: Round) -> Iterator[Reached]:
                 yield Reached("noise_level", place, expected, f"in {where} they lie {got}", rollout.line, evidence)
 
 
-def require_the_trainers_weights(run: RunSeen, rollout: Round) -> None:
-    numbers = range(len(pairs_of(rollout.seen.samples)))
-    with torch.no_grad():
-        exact, rounded = (
-            torch.tensor([by_pair[number].log_prob.item() for number in numbers], dtype=torch.float64)
-            for dtype in (torch.float64, dtype_of(run.recipe.precision))
-            for by_pair in [scores(_scorer(run, rollout, dtype), rollout.seen, numbers)]
-        )
-    sampled = torch.tensor(
-        [sample.log_probs[step] for sample, step in pairs_of(rollout.seen.samples)], dtype=torch.float64
+def _compare_log_probs(run: RunSeen, rollout: Round, scorers: Sequence[Scorer]) -> tolerance.Comparison:
+    pairs = pairs_of(rollout.seen.samples)
+    exact, rounded = (
+        torch.tensor([by_pair[number].log_prob.item() for number in range(len(pairs))], dtype=torch.float64)
+        for by_pair in (scores(scorer, rollout.seen, range(len(pairs))) for scorer in scorers)
     )
-    comparison = tolerance.compare(sampled, exact, rounded, tolerance.MARGINS[run.recipe.precision], least_scale=1)
+    sampled = torch.tensor([sample.log_probs[step] for sample, step in pairs], dtype=torch.float64)
+    return tolerance.compare(sampled, exact, rounded, tolerance.MARGINS[run.recipe.precision], least_scale=1)
+
+
+def _compare_first_outputs(run: RunSeen, rollout: Round, scorers: Sequence[Scorer]) -> tolerance.Comparison:
+    """For a sampler that may draw no noise, and so has no log-probs."""
+    samples = [replace(sample, negative=None) for sample in rollout.seen.samples]
+    exact, rounded = (torch.cat([one.velocities(one.model, [(sample, 0)]) for sample in samples]) for one in scorers)
+    sampled = torch.stack([drawn.positive[0] for drawn in rollout.drawn])
+    return tolerance.compare(sampled, exact, rounded, tolerance.MARGINS[run.recipe.precision])
+
+
+def samplers_weights(run: RunSeen, rollout: Round) -> Weights:
+    """Those on which a rollout is meant to be sampled. An EMA's are taken as seen, and launch.update judges them."""
+    weights = rollout.seen.weights
+    if run.recipe.samples_with_ema and rollout.sampled_on:
+        return Weights({**weights.tensors, **rollout.sampled_on.weights}, weights.trainable)
+    return weights
+
+
+def require_the_trainers_weights(run: RunSeen, rollout: Round) -> None:
+    weights, dtypes = samplers_weights(run, rollout), (torch.float64, dtype_of(run.recipe.precision))
+    scorers = [oracle.scorer(run.recipe, run.declared, weights, dtype, rollout.seen.device) for dtype in dtypes]
+    with torch.no_grad():
+        comparison = (_compare_log_probs if run.recipe.is_grpo else _compare_first_outputs)(run, rollout, scorers)
     if not comparison.holds:
         cause = "it has other weights, as an EMA's or the base model's, or gives the model other settings"
         summary = "the sampler's forwards are not those of the model that is trained"

@@ -60,6 +60,14 @@ class Drawn(NamedTuple):
     line: Line | None
 
 
+class Decoding(NamedTuple):
+    """The trainable weights on which rank 0 made some images, for a rollout or an evaluation."""
+
+    steps_before: int
+    weights: Mapping[str, torch.Tensor]
+    line: Line | None
+
+
 class Overruled(NamedTuple):
     """A setting that the real job takes from a config of its backend, and not from the launch's options."""
 
@@ -105,6 +113,8 @@ class Round:
     has_nan_reward: bool
     drawn: Sequence[Drawn] = ()
     """In place of `served`, where the trainer samples by itself."""
+    sampled_on: Decoding | None = None
+    """Likewise, once a step has been taken."""
 
     @property
     def line(self) -> Line | None:
@@ -138,6 +148,12 @@ class RunSeen:
     reduce_precisions: frozenset[str]
     raised: Raised | None
     stuck: Stuck | None
+    decodings: Sequence[Decoding] = ()
+
+    @property
+    def has_one_window(self) -> bool:
+        """Whether all samples drew their noise in the same steps."""
+        return len({tuple(sample.steps or ()) for rollout in self.rounds for sample in rollout.seen.samples}) == 1
 
 
 @dataclass(frozen=True)
@@ -158,6 +174,8 @@ class LaunchSeen:
     all_equal: RunSeen | None = None
     """One rollout whose rewards are all equal, for a trainer that then has nothing left to train on."""
     raised_on_long_text: Raised | None = None
+    long: RunSeen | None = None
+    """Of more rollouts, where an EMA or the SDE window has not moved in those of `exact`."""
 
     def option(self, setting: str) -> str:
         return self.flags.get(setting, setting)

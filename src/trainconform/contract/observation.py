@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from trainconform.contract.data import Completion, Rollout
 from trainconform.contract.recipe import Recipe
@@ -51,6 +51,19 @@ class Weights:
         return isinstance(other, Weights) and self._identity == other._identity
 
 
+class Source(NamedTuple):
+    """What a row of a diffusion model's input was made from."""
+
+    sample: int
+    step: int | None = None
+    """The denoising step whose latent it is. None if it is the finished sample under fresh noise."""
+    noise: torch.Tensor | None = None
+    noise_share: float = 0.0
+    """By what the noise was multiplied."""
+    is_certain: bool = True
+    """If not, other samples would have given the same row."""
+
+
 @dataclass(frozen=True)
 class Forward:
     """One call of the model."""
@@ -72,6 +85,8 @@ class Forward:
     """In a launch: what the trainer next gave to `exp`, to make the ratios of these rows."""
     gradient: torch.Tensor | None = None
     """In a launch: that of the loss, at `output`."""
+    sources: Sequence[Source | None] = ()
+    """Of each row, in a launch whose objective is not GRPO's."""
 
     @property
     def positive_rows(self) -> list[int | None]:

@@ -69,10 +69,14 @@ class Sizes:
     """How many steps of a sample draw noise. None is all."""
     sde_candidates: tuple[int, ...] | None = None
     """The steps from which the window is drawn."""
+    window_moves: bool = False
+    """Whether it is drawn anew for each rollout, or more often."""
     skipped_last: int = 0
     """So many of the last denoising steps are not trained on."""
     trained_steps: int | None = None
     """So many of a sample's other steps are trained on, by the trainer's choice. None is all."""
+    trains_every_sample: bool = True
+    """If not, the objective chooses among a group's samples, as DPO does."""
     steps: int = 1
     """Optimizer steps for one rollout."""
     passes: int = 1
@@ -92,6 +96,15 @@ class Optimizing:
     optimizer: Literal["adamw"] | None = None
     learning_rate: float | None = None
     learning_rate_is_constant: bool = True
+    schedule: Literal["constant", "linear", "cosine"] | None = None
+    """If the rate is not constant: what it does after a warm-up from 0. None is unknown."""
+    warmup_steps: int = 0
+    schedule_steps: int | None = None
+    """After which the rate has fallen to `final_rate_share` of itself. None is all of the job's."""
+    final_rate_share: float = 0.0
+    ema_steps: int | None = None
+    """If the job evaluates an EMA of its weights: after how many optimizer steps that has first been updated."""
+    samples_with_ema: bool = False
     beta1: float | None = None
     beta2: float | None = None
     adam_eps: float | None = None
@@ -124,6 +137,10 @@ class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
     """Whether the advantages are then divided by their own standard deviation over the rollout."""
     recomputes_old_log_probs: bool = False
     """Whether ratios count from the trainer's own forward before the first step, and not from the sampler's."""
+
+    @property
+    def is_grpo(self) -> bool:
+        return self.algorithm == "grpo"
 
     @property
     def pairs_per_sample(self) -> int:

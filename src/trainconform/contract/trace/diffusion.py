@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from trainconform.contract.data import Rollout
@@ -36,6 +36,17 @@ class ImageRewarded(NamedTuple):
     sampled: int
     """The number of its `Sampled` event."""
     prompt: str
+
+
+class NoiseDrawn(NamedTuple):
+    rank: int
+    noise: torch.Tensor
+
+
+class WeightsHeld(NamedTuple):
+    """The trainable weights of rank 0, at a forward without a gradient, if they have changed since the last such."""
+
+    tensors: Mapping[str, torch.Tensor]
 
 
 class Exponentiated(NamedTuple):
