@@ -65,6 +65,9 @@ class Scorer:
     base: Model | None = None
     """The model that the job began with. None is `model` without its LoRA."""
 
+    def base_model(self) -> Model:
+        return self.base or self.model.base()
+
     def network(self, rollout: Rollout, step: int) -> str:
         return self.family.network(rollout.timesteps[step].item(), self.dynamics)
 
@@ -107,7 +110,7 @@ class Scorer:
         @cache
         def base_means() -> list[torch.Tensor]:
             with torch.no_grad():
-                velocities = self.velocities(self.base or self.model.base(), pairs)
+                velocities = self.velocities(self.base_model(), pairs)
             return [self.transition(*pair, v)[0] for pair, v in zip(pairs, velocities, strict=True)]
 
         def base_mean(row: int) -> Callable[[], torch.Tensor]:

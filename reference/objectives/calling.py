@@ -12,9 +12,9 @@ from typing import Any
 from trainconform.contract.errors import BadFormula, shortened
 from trainconform.contract.formulas import Formula
 from trainconform.contract.lazy import torch
-from trainconform.objective import ScoredPair, ScoredTokens
+from trainconform.objective import NoisedSample, ScoredPair, ScoredTokens
 
-Sample = ScoredPair | ScoredTokens
+Sample = ScoredPair | ScoredTokens | NoisedSample
 _MOST_CHARACTERS = 160
 
 
@@ -64,7 +64,7 @@ def _require_finite(formula: Formula, values: Sequence[torch.Tensor], what: str,
     if all(value.isfinite().all() for value in values):
         return
     if all(tensor.isfinite().all() for tensor in [*_tensors(sample).values(), sample.ratio]):
-        where = f" at timestep {float(sample.timestep):g}" if isinstance(sample, ScoredPair) else ""
+        where = f" at timestep {float(sample.timestep):g}" if not isinstance(sample, ScoredTokens) else ""
         advantage = float(sample.advantage.flatten()[0])
         raise _bad(formula, f"{what} NaN or infinite{where}, for a sample with the advantage {advantage:.3g}")
 

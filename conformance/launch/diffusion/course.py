@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from trainconform.contract.cases.fields import plural
-from trainconform.contract.launches import Decoding, LaunchSeen, RunSeen
+from trainconform.contract.launches import Held, LaunchSeen, RunSeen
 from trainconform.contract.lazy import torch
 from trainconform.fixtures.engine.trial import Violation
 from trainconform.reference.update import scheduled_rate
@@ -46,7 +46,7 @@ def _vector(tensors: Mapping[str, torch.Tensor], names: Sequence[str]) -> torch.
     return torch.cat([tensors[name].flatten() for name in names]).double()
 
 
-def _shares_of_steps(run: RunSeen, decoding: Decoding) -> list[float] | None:
+def _shares_of_steps(run: RunSeen, decoding: Held) -> list[float] | None:
     """How much of each step so far the weights hold. None if they are no mixture of those that the model has had."""
     names, first = list(decoding.weights), run.rounds[0].seen.weights.tensors
     afters = [update.after.tensors for rollout in run.rounds for update in rollout.updates][: decoding.steps_before]
@@ -66,18 +66,20 @@ def _shares_of_steps(run: RunSeen, decoding: Decoding) -> list[float] | None:
 def require_averages(run: RunSeen) -> bool:
     """Judges the weights on which the job samples or evaluates. True if that was after its EMA was due to move."""
     was_due = False
-    for decoding in run.decodings:
+    swapped = [held for rollout in run.rounds for held in rollout.swapped_in] if run.recipe.ema_kl_beta else []
+    for number, decoding in enumerate([*run.decodings, *swapped]):
         when = f"after {plural(decoding.steps_before, 'step')}"
         if (shares := _shares_of_steps(run, decoding)) is None:
             raise Violation(
-                f"{when}, it makes images on weights that are no average of those it has trained",
+                f"{when}, it runs its model on weights that are no average of those it has trained",
                 kind="no-average",
                 expected="the weights as they are, or an average of those so far",
                 got="others",
                 blame="the update of its EMA is wrong",
                 line=decoding.line,
             )
-        is_due = run.recipe.ema_steps is not None and decoding.steps_before >= run.recipe.ema_steps
+        due = run.recipe.ema_steps
+        is_due = number < len(run.decodings) and due is not None and decoding.steps_before >= due
         if is_due and shares and shares[0] < 1e-5:
             raise Violation(
                 f"{when}, its EMA still has the first weights",

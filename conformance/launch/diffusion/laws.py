@@ -12,6 +12,7 @@ from trainconform.conformance.launch.diffusion import (
     any_objective,
     course,
     groups,
+    noised_gradient,
     options,
     own_sampler,
     pairs,
@@ -205,6 +206,8 @@ def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) ->
 
 def require_gradients(seen: LaunchSeen) -> Remark:
     if not seen.exact.recipe.is_grpo:
+        if noised_gradient.has_an_oracle(seen.exact):
+            return noised_gradient.require_gradients(seen)
         raise NotCovered({"the gradient": f"there is no oracle for {seen.exact.recipe.algorithm}"})
     remarks, before = [], None
     unjudged = dict.fromkeys(switched_on(seen.exact.recipe), MOVES_NOTHING)

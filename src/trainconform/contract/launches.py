@@ -60,8 +60,8 @@ class Drawn(NamedTuple):
     line: Line | None
 
 
-class Decoding(NamedTuple):
-    """The trainable weights on which rank 0 made some images, for a rollout or an evaluation."""
+class Held(NamedTuple):
+    """The trainable weights that rank 0 had in its model, at a forward without a gradient."""
 
     steps_before: int
     weights: Mapping[str, torch.Tensor]
@@ -113,8 +113,10 @@ class Round:
     has_nan_reward: bool
     drawn: Sequence[Drawn] = ()
     """In place of `served`, where the trainer samples by itself."""
-    sampled_on: Decoding | None = None
+    sampled_on: Held | None = None
     """Likewise, once a step has been taken."""
+    swapped_in: Sequence[Held] = ()
+    """Each set of weights on which it made such a forward, from this rollout's samples until the next one's."""
 
     @property
     def line(self) -> Line | None:
@@ -148,7 +150,8 @@ class RunSeen:
     reduce_precisions: frozenset[str]
     raised: Raised | None
     stuck: Stuck | None
-    decodings: Sequence[Decoding] = ()
+    decodings: Sequence[Held] = ()
+    """The weights on which it made images, for a rollout or an evaluation."""
 
     @property
     def has_one_window(self) -> bool:

@@ -43,6 +43,9 @@ class Formulas:
         return Formulas(tuple(formula for formula in self if formula not in left_out))
 
 
+_KINDS = ("ScoredPair", "ScoredTokens", "NoisedSample")
+
+
 def _is_annotated_with(formula: Formula, kind: str) -> bool:
     """The annotation may be the class or its name as a text, so its spelling is compared."""
     return bool(formula.terms) and kind in str(formula.parameters[0].annotation)
@@ -67,23 +70,34 @@ class Own:
             raise BadFormula(self.problem)
         return self.decorated
 
-    def _formulas_for(self, kind: str, other_kind: str) -> Formulas:
+    def _formulas_for(self, kind: str) -> Formulas:
+        """A formula without an annotation is for any kind of sample."""
         formulas = (formula for formula in self._contents() if formula.role != "law")
         return Formulas(
-            tuple(one for one in formulas if _is_annotated_with(one, kind) or not _is_annotated_with(one, other_kind))
+            tuple(
+                formula
+                for formula in formulas
+                if _is_annotated_with(formula, kind) or not any(_is_annotated_with(formula, other) for other in _KINDS)
+            )
         )
 
     @cached_property
     def of_pairs(self) -> Formulas:
-        return self._formulas_for("ScoredPair", "ScoredTokens")
+        return self._formulas_for("ScoredPair")
 
     @cached_property
     def of_tokens(self) -> Formulas:
-        return self._formulas_for("ScoredTokens", "ScoredPair")
+        return self._formulas_for("ScoredTokens")
+
+    @cached_property
+    def of_noised_samples(self) -> Formulas:
+        """A term or a weight must be annotated, since one without is written for a pair of GRPO's."""
+        formulas = self._formulas_for("NoisedSample")
+        return Formulas(tuple(one for one in formulas if not one.terms or _is_annotated_with(one, "NoisedSample")))
 
     @property
     def advantages(self) -> Formula | None:
-        """It is the same for both kinds of sample."""
+        """It is the same for every kind of sample."""
         return self.of_pairs.advantages
 
     @property

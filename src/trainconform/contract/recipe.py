@@ -24,6 +24,14 @@ class Objective:
     """What the KL term divides by: twice the variance of the step, twice that per unit of sigma, or nothing."""
     kl_of: Literal["mean", "velocity"] = "mean"
     """Whose distance from the base model's it measures."""
+    ema_kl_beta: float = 0.0
+    """Of the distance from the velocity of the EMA."""
+    nft_beta: float = 1.0
+    dpo_beta: float = 1.0
+    error_power: float = 1.0
+    sigma_power: float = 0.0
+    error_scale: float = 1.0
+    """AWM's negative log-probability is this, times sigma and the flow-matching error to those two powers."""
 
     @property
     def clip_bounds(self) -> tuple[float, float]:
@@ -128,7 +136,7 @@ class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
     lora_as_built: bool = False
     """For LoRA whose rank and alpha are no options: the oracle takes them from the trainer's layers."""
     algorithm: str = "grpo"
-    """Any other has no oracle, and its gradient is unjudged."""
+    """The oracle also has "nft", "awm" and "dpo". Any other gets every law but launch.gradient."""
     unknown: tuple[str, ...] = ()
     """The script or the options that the launcher does not know, and that may make it another job than this."""
     baseline: Literal["group", "batch"] = "group"

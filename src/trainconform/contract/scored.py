@@ -44,6 +44,43 @@ class ScoredPair(NamedTuple):
         return self.log_ratio.exp()
 
 
+class NoisedSample(NamedTuple):
+    """A finished sample under fresh noise, as NFT, AWM and DPO train on. Each number is a tensor."""
+
+    velocity: torch.Tensor
+    """The model's, with guidance. Only this carries a gradient."""
+    old_velocity: torch.Tensor
+    """That of the policy which drew the sample."""
+    base_velocity: torch.Tensor
+    """That of the model which the job began with."""
+    ema_velocity: torch.Tensor
+    """That of the EMA, if `options.ema_kl_beta` is set."""
+    latent: torch.Tensor
+    """What the model was given: (1 − sigma) · clean + sigma · noise."""
+    clean: torch.Tensor
+    noise: torch.Tensor
+    timestep: torch.Tensor
+    sigma: torch.Tensor
+    advantage: torch.Tensor
+    """Before `options.advantage_limit` is applied."""
+    options: Objective
+    partner: NoisedSample | None = None
+    """Another sample of the prompt that this step trains on at the same time and under the same noise."""
+
+    def error_of(self, velocity: torch.Tensor) -> torch.Tensor:
+        """The flow-matching loss."""
+        return (velocity - (self.noise - self.clean)).square().mean()
+
+    @property
+    def log_prob(self) -> torch.Tensor:
+        """What stands in for one: the negative of the model's error."""
+        return -self.error_of(self.velocity)
+
+    @property
+    def ratio(self) -> torch.Tensor:
+        return (self.log_prob + self.error_of(self.old_velocity)).exp()
+
+
 class ScoredTokens(NamedTuple):
     """The trained tokens of one sequence, with one value for each. Nothing of a masked token can reach a loss."""
 

@@ -1,0 +1,24 @@
+"""The objectives that train on a finished sample under fresh noise. Each term gives one loss for one such row."""
+
+from __future__ import annotations
+
+from trainconform.contract.formulas import KL, POLICY, Formula
+from trainconform.contract.lazy import torch
+from trainconform.contract.own import Formulas
+from trainconform.contract.recipe import Recipe
+from trainconform.objective import NoisedSample
+from trainconform.reference.objectives import combining
+from trainconform.reference.objectives.noised import awm, distances, dpo, nft
+
+POLICY_TERMS = {"nft": nft.loss, "awm": awm.loss, "dpo": dpo.loss}
+
+
+def _switched_on(recipe: Recipe) -> dict[str, Formula]:
+    terms = {POLICY: POLICY_TERMS.get(recipe.algorithm)}
+    terms |= {KL: distances.from_the_base} if recipe.kl_beta else {}
+    terms |= {distances.EMA_KL: distances.from_the_ema} if recipe.ema_kl_beta else {}
+    return {name: term for name, term in terms.items() if term}
+
+
+def loss(row: NoisedSample, recipe: Recipe, formulas: Formulas) -> torch.Tensor:
+    return torch.stack(list(combining.losses(row, _switched_on(recipe), formulas).values())).sum()
