@@ -23,7 +23,8 @@ def combine(
     true_cfg_scale: float | None,
     policy: Guidance,
 ) -> torch.Tensor:
-    out = negative + scale(guidance_scale, true_cfg_scale) * (positive - negative)
+    start = positive if policy.counts_from == "positive" else negative
+    out = start + scale(guidance_scale, true_cfg_scale) * (positive - negative)
     if rescales(true_cfg_scale, policy):
         return out * (positive.square().sum(-1, keepdim=True) / out.square().sum(-1, keepdim=True)).sqrt()
     return out

@@ -14,6 +14,7 @@ from trainconform.contract.observation import MAIN_NETWORK, Weights
 
 Value = TypeVar("Value")
 _DOWN, _UP = "lora_A.weight", "lora_B.weight"
+_TIMES = {"timestep", "t"}
 
 
 @cache
@@ -66,12 +67,13 @@ class Model:
         from trainconform.reference.precision import NoDowncast
 
         placed = {name: self._placed(value) for name, value in arguments.items()}
-        if "timestep" in arguments:
-            placed["timestep"] = arguments["timestep"].to(self._like.device, self._time_dtype)
+        placed |= {name: arguments[name].to(self._like.device, self._time_dtype) for name in _TIMES & arguments.keys()}
         with NoDowncast() if self._like.dtype == torch.float64 else nullcontext():
             return torch.func.functional_call(self._architecture, self._in_use[network], (), placed, tie_weights=False)
 
     def _placed(self, value: object) -> object:
+        if isinstance(value, list):
+            return list(map(self._placed, value))
         if not isinstance(value, torch.Tensor):
             return value
         return value.to(self._like) if value.is_floating_point() else value.to(self._like.device)

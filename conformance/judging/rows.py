@@ -15,7 +15,6 @@ from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import Given
 from trainconform.fixtures.engine.trial import Violation, flag
 from trainconform.reference import conditioning
-from trainconform.reference.families import family
 from trainconform.reference.model import Model
 from trainconform.reports.figures import Masks
 
@@ -80,7 +79,7 @@ class _Row:
 @lru_cache(maxsize=2048)
 def _alone(name: str, model: Model, row: _Row) -> torch.Tensor:
     with torch.no_grad():
-        return family(name).velocity(model, row.latent[None], [row.time], [row.text])[0]
+        return diffusion(name).oracle.velocity(model, row.latent[None], [row.time], [row.text])[0]
 
 
 def compare_alone(

@@ -15,4 +15,4 @@ class Sd3(Family):
         return super().conditioning(model, texts) | {"pooled_projections": pooled}
 
 
-FAMILY = Sd3()
+SD3 = Sd3()

@@ -4,12 +4,12 @@ from trainconform.contract.observation import MAIN_NETWORK
 from trainconform.contract.recipe import Dynamics
 from trainconform.reference.families.base import Family
 
-_BOUNDARY = 0.875
 
+class TwoExperts(Family):
+    def __init__(self, boundary: float) -> None:
+        """`boundary` is the share of the greatest timestep below which the second expert takes over."""
+        super().__init__()
+        self.boundary = boundary
 
-class Wan22(Family):
     def network(self, timestep: float, dynamics: Dynamics) -> str:
-        return MAIN_NETWORK if timestep >= _BOUNDARY * dynamics.num_train_timesteps else "transformer_2"
-
-
-FAMILY = Wan22()
+        return MAIN_NETWORK if timestep >= self.boundary * dynamics.num_train_timesteps else "transformer_2"

@@ -3,6 +3,7 @@
 from trainconform.contract.launcher import ENTRY_POINT, Launcher, Run
 from trainconform.contract.launches import Request
 from trainconform.contract.recipe import Recipe
+from trainconform.fixtures.checkpoints.diffusion.input_images import write_input_image
 from trainconform.fixtures.checkpoints.diffusion.labels import HELD_OUT, stored_text
 from trainconform.fixtures.checkpoints.diffusion.pictures import planned_rewards
 from trainconform.fixtures.samplers.diffusion.engine import Engine
@@ -17,4 +18,5 @@ __all__ = [
     "Run",
     "planned_rewards",
     "stored_text",
+    "write_input_image",
 ]

@@ -12,6 +12,7 @@ from trainconform.conformance.launch.diffusion.rows import (
     count_of_strange_rows,
     negative_outputs,
     oracles_outputs,
+    other_image,
     rows_of,
 )
 from trainconform.conformance.launch.diffusion.scores import groups
@@ -85,7 +86,9 @@ def compare_outputs(run: RunSeen, rollout: Round, step: Step) -> tolerance.Compa
     if not comparison.holds:
         worst = rows[int((got - exact.cpu()).flatten(1).norm(dim=1).nan_to_num(torch.inf).argmax())]
         cause = (
-            _other_prompt(run, worst) or "its conditioning, or the model's weights or settings, are not the sampler's"
+            _other_prompt(run, worst)
+            or other_image(diffusion(run.recipe.family), worst.forward, worst.place, worst.sample)
+            or "its conditioning, or the model's weights or settings, are not the sampler's"
         )
         summary = "a trained row's output is not that of its own sample"
         violation = comparison.violation(

@@ -60,6 +60,7 @@ def require_groups(seen: LaunchSeen) -> None:
         with within(seen, run, rollout, "groups"):
             if rollout.drawn:
                 own_sampler.require_own_prompts(rollout)
+                own_sampler.require_own_images(rollout)
         with within(seen, run, rollout, "prompts"):
             groups.require_turns(seen, run, rollout)
 

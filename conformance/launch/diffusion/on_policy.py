@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from trainconform.conformance.judging import tolerance
+from trainconform.conformance.launch.diffusion.rows import other_image
 from trainconform.conformance.launch.diffusion.scores import scores
 from trainconform.contract.data import Rollout
 from trainconform.contract.launches import Round, RunSeen, TextLength
@@ -135,6 +136,7 @@ class FirstForwards:
         rounding = max(1e-4, torch.finfo(row.forward.output.dtype).eps) if sample.exact_times else 1e-4
         if abs((given := self._family.times_in(row.forward.inputs)[row.place]) - time) > rounding * time:
             yield f"the model was given the time {given:g}, and the sampler gave it {time:g}"
+        yield from filter(None, [other_image(self._family, row.forward, row.place, sample)])
         yield from self._text_differences(row, sample, negative=False)
         if negative:
             yield from self._text_differences(negative, sample, negative=True)

@@ -63,6 +63,20 @@ def require_own_prompts(rollout: Round) -> None:
             )
 
 
+def require_own_images(rollout: Round) -> None:
+    for number, (sample, drawn) in enumerate(zip(rollout.seen.samples, rollout.drawn, strict=True)):
+        if others := sorted(drawn.images_of - {sample.prompt}, key=str):
+            violation = Violation(
+                f"sample {number} is not drawn from its own input image",
+                kind="input-image",
+                expected=f"the image of {sample.prompt!r}",
+                got=f"that of {others[0]!r}" if others[0] else "none, or one whose values were changed",
+                evidence=(number, others[0]),
+                line=drawn.line,
+            )
+            flag(violation)
+
+
 def reached(run: RunSeen, rollout: Round) -> Iterator[Reached]:
     """Gives the settings that the sampler's forwards show: its steps, timesteps, guidance and noise level."""
     recipe, scorer, place = run.recipe, _scorer(run, rollout, torch.float64), "the sampler"

@@ -23,7 +23,8 @@ def _replayed(run: RunSeen, model: Model, forward: Forward) -> torch.Tensor:
     family, inputs = diffusion(run.recipe.family), dict(forward.inputs)
     if family.rounds_time:
         inputs["timestep"] = inputs["timestep"].to(dtype_of(run.recipe.precision))
-    return model.with_wide_time().call(forward.network, inputs | {"return_dict": False})[0].cpu()  # type: ignore[no-any-return]
+    output = model.with_wide_time().call(forward.network, inputs | {"return_dict": False})[0]
+    return family.velocity_in(torch.stack(output) if isinstance(output, list) else output).cpu()
 
 
 def require_fresh_weights(run: RunSeen, rollout: Round, step: Step, earlier: Weights) -> None:

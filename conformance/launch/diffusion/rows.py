@@ -10,8 +10,10 @@ from trainconform.contract.data import Rollout, Text
 from trainconform.contract.launches import Round, RunSeen
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, Source, Step, digest
+from trainconform.fixtures.checkpoints.diffusion.input_images import prompt_of_image
 from trainconform.fixtures.checkpoints.diffusion.labels import prompt_in
 from trainconform.fixtures.checkpoints.families import diffusion
+from trainconform.fixtures.checkpoints.families.base import Diffusion
 from trainconform.reference.gradient import Scorer
 
 
@@ -54,6 +56,16 @@ def rows_of(run: RunSeen, rollout: Round, forwards: Sequence[Forward]) -> Iterat
             if source is not None:
                 sample, has_a_prompt = rollout.seen.samples[source.sample], prompt_in(embeds[place]) is not None
                 yield Row(forward, place, source, sample, latents[place], times[place % len(times)], has_a_prompt)
+
+
+def other_image(family: Diffusion, forward: Forward, place: int, sample: Rollout) -> str:
+    """Says so, if a row lacks the input image that its sample was drawn from."""
+    if sample.positive.image is not None:
+        for prompt in (prompt_of_image(batch[place]) for batch in family.encoded_images_in(forward.inputs)):
+            if prompt != sample.prompt:
+                given = f"the input image of {prompt!r}" if prompt else "no input image"
+                return f"it has {given}, and was drawn from that of {sample.prompt!r}"
+    return ""
 
 
 def count_of_strange_rows(step: Step) -> int:

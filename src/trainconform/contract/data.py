@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -25,6 +25,12 @@ class Text:
     """(frames, height, width) in image tokens."""
     pooled: torch.Tensor | None = None
     """(pooled width,), in a family that has such an embedding."""
+    image: torch.Tensor | None = None
+    """The input image's tokens or channels, which the model gets after the latent's."""
+    of_its_row: Mapping[str, Any] = field(default_factory=dict)
+    """The other arguments with which a trainer's own sampler called the model, each as a batch of this row alone."""
+    of_its_batch: Mapping[str, Any] = field(default_factory=dict)
+    """Those that have no rows."""
 
 
 @dataclass

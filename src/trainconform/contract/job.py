@@ -56,6 +56,8 @@ class JobSettings(Section):
     keep: list[_Text] = Field(default_factory=list)
     """Options that must not be shrunk."""
     entry_points: list[_Text] = Field(default_factory=list)
+    family: Annotated[str, Field(pattern=r"\.py$")] | None = None
+    """The file that describes a diffusion model which the suite does not have."""
 
     @field_validator("data", "checkpoint", mode="before")
     @classmethod

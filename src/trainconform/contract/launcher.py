@@ -68,6 +68,9 @@ class Launcher:
     samples_itself: bool = False
     """Whether each rank samples with its own model and decodes with the checkpoint's VAE, and has no `Engine`."""
 
+    guides_as_its_pipeline: bool = False
+    """Whether it guides each model family as diffusers' pipeline does. If not, its `guidance` policy says how."""
+
     @property
     def needs(self) -> list[str]:
         """The `libraries`, with ray if that is used."""

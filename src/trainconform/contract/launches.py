@@ -58,6 +58,8 @@ class Drawn(NamedTuple):
     rewarded_as: str | None
     """The prompt that the reward model was given with its image."""
     line: Line | None
+    images_of: frozenset[str | None] = frozenset()
+    """The prompts whose input images the model was given for it. None stands for no image, or one that is nobody's."""
 
 
 class Held(NamedTuple):

@@ -56,6 +56,8 @@ class Guidance(OfAFamily):
     rescale: Literal["true-cfg", "always", "never"] = "true-cfg"
     joint_order: Literal["pos-neg", "neg-pos", "none"] = "pos-neg"
     guides_above: Literal[1, 0, "never"] = 1
+    counts_from: Literal["negative", "positive"] = "negative"
+    """The side that a scale of 0 gives."""
 
 
 class Sde(Policy):

@@ -123,6 +123,8 @@ class Optimizing:
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
     family: str = DEFAULT_FAMILY
+    has_input_images: bool = False
+    """Whether each prompt comes with an image, on which its samples are conditioned."""
     precision: Precision = "fp32"
     """Of the forward."""
     reduce_precision: Precision | None = None

@@ -166,6 +166,7 @@ class SettingsFile:
     def _locate_files(self, job: JobSettings) -> None:
         """Paths count from the settings file. A checkpoint that is no folder there is a name on the hub."""
         job.data.update({name: self._existing_file(file, ("job", "data")) for name, file in job.data.items()})
+        job.family = job.family and self._existing_file(job.family, ("job", "family"))
         for name, other in job.checkpoint.items():
             if os.path.isdir(place := self.path.parent / os.path.expanduser(other)):  # noqa: PTH111, PTH112
                 job.checkpoint[name] = str(place.resolve())

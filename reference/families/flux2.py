@@ -1,0 +1,28 @@
+"""FLUX.2: a position has four axes, of which the last counts the text's tokens. The klein models embed no guidance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trainconform.contract.data import Text
+from trainconform.contract.lazy import torch
+from trainconform.contract.recipe import Dynamics
+from trainconform.reference.families.base import Family
+from trainconform.reference.families.flux import FLUX
+from trainconform.reference.families.positions import places
+from trainconform.reference.model import Model
+
+
+class Flux2Klein(Family):
+    def conditioning(self, model: Model, texts: Sequence[Text]) -> dict[str, Any]:
+        of_the_image = [(*place, 0) for place in places(texts[0], frame_of_the_image=10)]
+        of_the_text = [(0, 0, 0, token) for token in range(texts[0].length)]
+        positions = {"img_ids": torch.tensor(of_the_image), "txt_ids": torch.tensor(of_the_text)}
+        return super().conditioning(model, texts) | positions
+
+
+class Flux2(Flux2Klein):
+    def embedded(self, dynamics: Dynamics, rows: int) -> dict[str, Any]:
+        return FLUX.embedded(dynamics, rows)
+
+
+FLUX2, FLUX2_KLEIN = Flux2(divides_time=True), Flux2Klein(divides_time=True)
