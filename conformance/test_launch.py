@@ -225,8 +225,7 @@ def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> R
     """
     if isinstance(seen := trial.answer, JobSeen):
         return resume.require_resuming(seen)
-    diffusion.require_resuming(seen)
-    return None
+    return diffusion.require_resuming(seen)
 
 
 @law(

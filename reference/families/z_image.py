@@ -1,4 +1,4 @@
-"""Z-Image: it takes lists of samples, its time runs from 0 to 1, and it predicts the way from the noise to the image."""
+"""Z-Image: it takes lists of samples, its time runs from 0 to 1, and its velocity points to the image."""
 
 from __future__ import annotations
 

@@ -60,6 +60,26 @@ def require_equal_shares(run: RunSeen, rollout: Round) -> None:
         )
 
 
+def require_one_gradient(rollout: Round) -> None:
+    """For a network whose forwards are not seen. Its ranks must agree on a gradient that is finite and not zero."""
+    for number, (step, update) in enumerate(zip(rollout.seen.steps, rollout.updates, strict=True)):
+        first, *others = step.gradients
+        if not (first.isfinite().all() and first.any()):
+            got = "zeros" if first.isfinite().all() else "NaN or infinity"
+            summary, expected = f"step {number} has no gradient to learn from", "a finite one that is not zero"
+            raise Violation(summary, kind="no-gradient", expected=expected, got=got, line=update.line)
+        if (apart := max(((other - first).norm() / first.norm() for other in others), default=0.0)) > 1e-4:
+            raise Violation(
+                f"the ranks hold different gradients in step {number}",
+                kind="ranks-differ",
+                expected="one gradient, reduced over the ranks",
+                got=f"a relative difference of {apart:.2g}",
+                evidence="unreduced",
+                blame="the forward bypasses the wrapper that reduces it, as through `.module`",
+                line=update.line,
+            )
+
+
 def _other_prompt(run: RunSeen, row: Row) -> str:
     embeds = diffusion(run.recipe.family).texts_in(row.forward.inputs).embeds[row.place]
     given = prompt_in(embeds)

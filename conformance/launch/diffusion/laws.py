@@ -18,6 +18,7 @@ from trainconform.conformance.launch.diffusion import (
     pairs,
     replay,
     resume,
+    saved_weights,
 )
 from trainconform.conformance.launch.diffusion.gradient import ExpectedInLaunch, require_no_gradient, switched_on
 from trainconform.conformance.launch.diffusion.on_policy import FirstForwards, require_whole_texts, text_lengths
@@ -28,6 +29,8 @@ from trainconform.conformance.launch.endings import deadlock
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen
 from trainconform.contract.observation import MAIN_NETWORK
+from trainconform.contract.policies import Launch
+from trainconform.contract.recipe import ANOTHER_NETWORK
 from trainconform.fixtures.engine.trial import NotCovered, NotReached, Remark, Violation, flag, part
 from trainconform.reference.model import merged
 
@@ -97,7 +100,13 @@ def require_options(seen: LaunchSeen) -> Remark:
     return Remark(0, "every option that was read arrived", unjudged=unjudged)
 
 
+def _require_the_diffusion_model(seen: LaunchSeen, what: str) -> None:
+    if seen.exact.recipe.algorithm == ANOTHER_NETWORK:
+        raise NotCovered({what: "the job keeps the diffusion model frozen, and trains a network of its own"})
+
+
 def require_each_pair_once(seen: LaunchSeen) -> None:
+    _require_the_diffusion_model(seen, "which samples are trained")
     for run, rollout in rounds(seen):
         with within(seen, run, rollout, "steps"):
             pairs.require_step_count(seen, rollout)
@@ -113,6 +122,7 @@ def require_each_pair_once(seen: LaunchSeen) -> None:
 
 
 def require_rewards(seen: LaunchSeen) -> Remark:
+    _require_the_diffusion_model(seen, "the direction of a sample's gradient")
     judged = 0
     for run, rollout in rounds(seen):
         if not rollout.number and rollout.seen.steps:
@@ -136,6 +146,9 @@ def require_updates(seen: LaunchSeen) -> Remark:
                 violation.line = rollout.updates[number].line
                 with within(seen, run, rollout, "steps"), part(number):
                     raise violation
+        if run is seen.exact and recipe.algorithm == ANOTHER_NETWORK:
+            with within(seen, run, rollout, "steps"):
+                any_objective.require_one_gradient(rollout)
     with within(seen, seen.exact, None, "steps"):
         if not course.require_the_schedule(seen):
             unjudged[seen.option("learning_rate")] = "it follows a schedule whose formula the suite does not know"
@@ -174,6 +187,7 @@ def _require_own_outputs(seen: LaunchSeen) -> Remark:
 
 
 def require_first_ratios(seen: LaunchSeen) -> Remark:
+    _require_the_diffusion_model(seen, "the forwards that are trained")
     _require_fresh_weights(seen)
     if not seen.exact.recipe.is_grpo:
         return _require_own_outputs(seen)
@@ -206,6 +220,7 @@ def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) ->
 
 
 def require_gradients(seen: LaunchSeen) -> Remark:
+    _require_the_diffusion_model(seen, "the gradient")
     if not seen.exact.recipe.is_grpo:
         if noised_gradient.has_an_oracle(seen.exact):
             return noised_gradient.require_gradients(seen)
@@ -287,18 +302,23 @@ def require_synced_weights(seen: LaunchSeen) -> None:
                     )
 
 
-def require_resuming(seen: LaunchSeen) -> None:
+def require_resuming(seen: LaunchSeen) -> Remark | None:
+    _require_the_diffusion_model(seen, "resuming")
     run = seen.resumed
     if run is None or run.stuck or stopped_early(seen.exact):
         raise NotReached
-    unstopped = seen.exact.rounds[seen.exact.recipe.rollouts - 1]
-    if run.raised or not run.rounds:
+    loads_only_weights = run.declared.policy(Launch).resumes == "weights"
+    if run.raised or not (run.rounds and (run.rounds[0].updates or not loads_only_weights)):
         with within(seen, run, None, "steps"):
             got, line = run.raised or "no rollout", run.raised.line if run.raised else None
             summary = "the launch does not go on from its checkpoint"
             flag(Violation(summary, kind="does-not-resume", expected="the last rollout", got=got, line=line))
-        return
-    rollout = run.rounds[0]
+        return None
+    rollout, unstopped = run.rounds[0], seen.exact.rounds[seen.exact.recipe.rollouts - 1]
+    if loads_only_weights:
+        with within(seen, run, rollout, "steps"):
+            saved_weights.require_saved_weights(run, seen.long or seen.exact)
+        return Remark(0, "it goes on from the weights that it saved, which are all that it is declared to load")
     with within(seen, run, rollout, "prompts"):
         resume.require_same_draws(rollout, unstopped)
     with within(seen, run, rollout, "steps"):
@@ -307,4 +327,8 @@ def require_resuming(seen: LaunchSeen) -> None:
             summary, counts = "it has lost count of its rollouts or steps", (len(run.rounds), len(rollout.updates))
             expected = f"one rollout of {len(unstopped.updates)} steps"
             flag(Violation(summary, kind="lost-count", expected=expected, got=got, evidence=counts))
-        resume.require_same_steps(rollout, unstopped)
+        if resume.has_the_same_noise(rollout, unstopped):
+            resume.require_same_steps(rollout, unstopped)
+        else:
+            resume.require_the_same_course(seen.exact, rollout)
+    return None

@@ -67,9 +67,15 @@ class _Oracle:
                 old = self._velocities(self._scorer_on(samplers_weights(self._run, self._rollout)))
         return [
             NoisedSample(
-                *(velocity, of_old, of_base, of_old),
-                *(tensor.to(velocity) for tensor in (row.latent, row.sample.latents[-1], _noise_of(row))),
-                *velocity.new_tensor([timestep, timestep / recipe.num_train_timesteps]).unbind(),
+                velocity=velocity,
+                old_velocity=of_old,
+                base_velocity=of_base,
+                ema_velocity=of_old,
+                latent=row.latent.to(velocity),
+                clean=row.sample.latents[-1].to(velocity),
+                noise=_noise_of(row).to(velocity),
+                timestep=velocity.new_tensor(timestep),
+                sigma=velocity.new_tensor(timestep / recipe.num_train_timesteps),
                 advantage=velocity.new_tensor(advantaged[row.source.sample].advantage),
                 options=recipe,
             )

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from trainconform.conformance.judging import tolerance
+from trainconform.conformance.launch.diffusion import options
 from trainconform.conformance.launch.diffusion.weights import furthest_weight
 from trainconform.contract.cases.fields import runs
-from trainconform.contract.launches import Round
+from trainconform.contract.launches import Round, RunSeen
 from trainconform.fixtures.engine.trial import Violation, flag, part
 
 _SAME_GRADIENT = tolerance.Margin(multiple=1, floor=1e-3)
@@ -14,7 +17,7 @@ _SAME_GRADIENT = tolerance.Margin(multiple=1, floor=1e-3)
 def _drawn(rollout: Round) -> dict[str, tuple[object, ...]]:
     requests = [served.request for served in rollout.served]
     return {
-        "prompts": tuple(sorted({request.prompt for request in requests})),
+        "prompts": tuple(sorted({sample.prompt for sample in rollout.seen.samples})),
         "seeds": tuple(sorted(seed for request in requests for seed in request.seeds)),
     }
 
@@ -52,4 +55,32 @@ def require_same_steps(resumed: Round, unstopped: Round) -> None:
                     got=str(observed),
                     evidence=evidence,
                     line=update.line,
+                )
+
+
+def has_the_same_noise(resumed: Round, unstopped: Round) -> bool:
+    """An engine's follows the seeds. A trainer that samples by itself need not save its random generators."""
+    both = zip(resumed.drawn, unstopped.drawn, strict=False)
+    return all(
+        one.latents[0].equal(other.latents[0])
+        and one.noise.shape == other.noise.shape
+        and one.noise.allclose(other.noise, atol=0.01)
+        for one, other in both
+    )
+
+
+def require_the_same_course(stopped: RunSeen, resumed: Round) -> None:
+    """On other samples the gradient is another, but the weights and the optimizer's state must be kept."""
+    spliced = replace(stopped, rounds=[*stopped.rounds[: stopped.recipe.rollouts - 1], resumed])
+    for rollout, number, reached in options.weights_off_course(spliced):
+        if rollout is resumed:
+            lost = "starts from other weights" if reached.setting == "weights" else "has lost the optimizer's state"
+            with part(number):
+                raise Violation(
+                    f"step {number} {lost}",
+                    kind="other-weights" if reached.setting == "weights" else "other-update",
+                    expected=reached.expected,
+                    got=reached.got,
+                    evidence=reached.evidence,
+                    line=resumed.updates[number].line,
                 )

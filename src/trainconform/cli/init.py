@@ -7,6 +7,7 @@ from pathlib import Path
 from trainconform.cli.pinning import pin
 from trainconform.cli.scaffold import render, write_files
 from trainconform.contract.errors import UsageError
+from trainconform.fixtures.jobs.documented import documented_commands
 from trainconform.reports.terminal import Terminal
 from trainconform.runner.journal import Order
 from trainconform.runner.settings import settings_above, settings_in
@@ -57,13 +58,16 @@ def _write(folder: Path, *, force: bool) -> None:
     found: list[Surveyed] = []
     if known:
         found = survey_in_child(Order(target=Target(adapter=known, source=folder, base=folder), laws=[]))
-    elif found := [Surveyed(name=shlex.quote(script)) for script in _language_jobs(folder)]:
-        known = "job"
+    elif jobs := _language_jobs(folder):
+        known, commands = "job", documented_commands(folder, {folder / script for script in jobs}.__contains__)
+        found = [Surveyed(name=shlex.quote(script)) for script in jobs]
+        found += [Surveyed(name=command, is_only_offered=True) for command in commands.values()]
+    offered = [launch.name for launch in found if launch.is_only_offered]
+    found = [launch for launch in found if not launch.is_only_offered]
     # A broken launch is named too, or the settings would be what hides it.
     launches = [launch.name for launch in found if launch.is_supported]
-    settings = render(
-        "settings", adapter=known or f"{_ADAPTER_FILE}:MyTrainer", launches=launches, scenarios=_scenarios(found)
-    )
+    adapter = known or f"{_ADAPTER_FILE}:MyTrainer"
+    settings = render("settings", adapter=adapter, launches=launches, offered=offered, scenarios=_scenarios(found))
     files = {"trainconform.toml": settings}
     if known == "job":
         advice = "Next: add each launch's ARGs in trainconform.toml, `trainconform run`, and `trainconform ci github`."
@@ -79,4 +83,6 @@ def _write(folder: Path, *, force: bool) -> None:
         else:
             trouble = launch.obstacle and f", which does not start here: {launch.obstacle}"
             Terminal().say(f"Named the launch {launch.name}{trouble}")
+    for command in offered:
+        Terminal().say(f"A document gives this launch, which is in the settings as a comment: {command}")
     Terminal().say(advice)

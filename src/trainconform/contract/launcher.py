@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainconform.contract.recipe import Recipe
 
+CHECKPOINTS = "checkpoints"
 ENTRY_POINT = "entry point"
 """Among the options that a launcher is given: the file or module that the launch starts."""
 
@@ -35,7 +36,7 @@ class Run:
 
     @property
     def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
+        return self.folder / CHECKPOINTS
 
 
 class Launcher:
@@ -71,6 +72,9 @@ class Launcher:
     guides_as_its_pipeline: bool = False
     """Whether it guides each model family as diffusers' pipeline does. If not, its `guidance` policy says how."""
 
+    in_place_of_rewards: Callable[..., Any] | None = None
+    """A static method that stands in for each reward function. None is `planned_rewards`."""
+
     @property
     def needs(self) -> list[str]:
         """The `libraries`, with ray if that is used."""
@@ -91,6 +95,10 @@ class Launcher:
     def arguments(self, run: Run) -> Mapping[str, Any]:
         """What to override besides `options`, by flag. True is a bare flag, and None removes those that match."""
         return {}
+
+    def reward_functions(self, entry_point: str) -> Sequence[str]:
+        """With `samples_itself`: each as MODULE:FUNCTION. The user's `job.rewards` takes their place."""
+        return ()
 
     def prepare(self, folder: Path) -> None:
         """Called in the launch's process before the entry point, to put stand-ins in place with `Adapter.patch`."""

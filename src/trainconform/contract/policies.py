@@ -165,8 +165,8 @@ class Launch(Policy):
     """At an epoch's end a rollout runs on, or its short tail is left out, or the job ends. Or there are no epochs."""
     rollout_size: Literal["as-asked", "rounded-up"] = "as-asked"
     """Whether it may draw more prompts than its options say, until ranks, batches and steps divide them."""
-    resumes: bool = True
-    """Whether the trainer can go on from a checkpoint."""
+    resumes: bool | Literal["weights"] = True
+    """Whether the trainer can go on from a checkpoint. Under `weights` it loads those alone."""
     ends: bool = True
     """Whether an option says how many rollouts it makes. If none does, the suite stops it."""
     zero_advantages: Literal["trained", "left-out"] = "trained"

@@ -7,6 +7,8 @@ from typing import Literal, TypeVar
 Precision = Literal["fp32", "bf16", "fp16"]
 Part = TypeVar("Part", "Objective", "Dynamics")
 DEFAULT_FAMILY = "qwen-image"
+ANOTHER_NETWORK = "another network"
+"""The `algorithm` of a job that keeps the diffusion model frozen. The names of its trained weights start with this."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,8 @@ class Surveyed(BaseModel):
     is_supported: bool = True
     """Whether it can get a verdict, once the obstacle is mended."""
     scenario: Scenario | None = None
+    is_only_offered: bool = False
+    """Whether it is a command from a document, which may be out of date."""
 
 
 _SURVEY = TypeAdapter(list[Surveyed])
@@ -68,11 +70,12 @@ def write_survey() -> None:
 
 def _survey(setup: Setup) -> list[Surveyed]:
     launcher = launcher_of(setup)
-    found = [_surveyed(setup, launch) for launch in shipped(launcher, setup.host.code.roots[0][0]).launches]
+    scripts = shipped(launcher, setup.host.code.roots[0][0])
+    found = [_surveyed(setup, launch) for launch in scripts.launches]
     # Every launch that the settings name is run, and a run that names none chooses a few of these.
     if isinstance(launcher, JobLauncher) and sum(launch.is_supported for launch in found) > MOST_LAUNCHES:
-        return [launch for launch in found if not launch.is_supported]
-    return found
+        found = [launch for launch in found if not launch.is_supported]
+    return found + [Surveyed(name=command, is_only_offered=True) for command in scripts.documented]
 
 
 def survey_in_child(order: Order) -> list[Surveyed]:
