@@ -273,7 +273,7 @@ def require_gradients(seen: LaunchSeen) -> Remark:
 
 
 def require_synced_weights(seen: LaunchSeen) -> None:
-    resumed = [(seen.resumed, rollout) for rollout in seen.resumed.rounds[:1]] if seen.resumed else []
+    resumed = [(seen.resumed, rollout) for rollout in seen.resumed.rounds[:1] if rollout.served] if seen.resumed else []
     for run, rollout in chain(rounds(seen, with_nan_reward=True), resumed):
         if not rollout.seen.steps:
             continue

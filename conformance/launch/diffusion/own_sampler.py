@@ -13,6 +13,7 @@ from trainconform.contract.data import Rollout
 from trainconform.contract.launches import Drawn, Round, RunSeen
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, Weights, pairs_of
+from trainconform.contract.recipe import ANOTHER_NETWORK
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import dtype_of
@@ -40,8 +41,10 @@ def require_distinct_noise(run: RunSeen, rollout: Round) -> None:
     """
     earlier = [drawn for before in run.rounds[: rollout.number] for drawn in before.drawn]
     draws = [*rollout.drawn, *earlier]
+    # Nothing says how the sampler of a job that trains another network takes its steps.
+    has_steps = run.recipe.algorithm != ANOTHER_NETWORK
     firsts = torch.stack(
-        [(drawn.noise if len(drawn.noise) else drawn.latents)[0].flatten().double() for drawn in draws]
+        [(drawn.noise if has_steps and len(drawn.noise) else drawn.latents)[0].flatten().double() for drawn in draws]
     )
     apart = torch.cdist(firsts[: len(rollout.drawn)], firsts).fill_diagonal_(math.inf) / math.sqrt(firsts.shape[1])
     if alike := (apart < _SAME_NOISE).nonzero().tolist():
