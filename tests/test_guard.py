@@ -38,13 +38,13 @@ def guarded(tmp_path):
     (checkout / "data").symlink_to(checkout / "out")
     mirror(checkout, home)
 
-    def run(statement):
+    def run(statement, on_a_gpu=False):
         before = contents(checkout)
         if not (pid := os.fork()):
             status = 1
             try:
                 os.chdir(home)
-                guard.install(Host(Adapter(checkout)), home.parent)
+                guard.install(Host(Adapter(checkout)), home.parent, on_a_gpu=on_a_gpu)
                 names = {module.__name__: module for module in (os, shutil, sqlite3, torch, Path)}
                 exec(statement, names | {"checkout": checkout, "outside": os.open(checkout, os.O_RDONLY)})
                 status = 0
@@ -145,3 +145,12 @@ def test_a_checkout_that_has_been_trained_in_is_judged_and_left_as_it_was(tmp_pa
     before, script = contents(used), "scripts/finetune/finetune_flux_grpo.sh"
     done = commands.trainconform("run", "--source", used, "--select", "launch", "--launch", script, cwd=tmp_path)
     assert "launch.gradient" in done.ids("passed") and contents(used) == before, done
+
+
+@pytest.mark.parametrize(
+    ("caller", "on_a_gpu", "status"),
+    [("triton.runtime.build", True, 0), ("triton.runtime.build", False, BARRED), ("train", True, BARRED)],
+)
+def test_only_triton_may_start_a_program_and_only_on_a_gpu(caller, on_a_gpu, status, guarded):
+    starts = "import subprocess; subprocess.check_call(['true'])"
+    assert guarded(f"exec({starts!r}, {{'__name__': {caller!r}}})", on_a_gpu) == status

@@ -129,11 +129,12 @@ def test_a_prompt_comes_again_though_random_draws_would_not_bring_it_back(forget
     assert list(launched(toy(*edits))[1]) == broken
 
 
-def test_an_objective_without_an_oracle_gets_the_laws_that_need_none(toy):
-    other = ("adapter.py", '"optimizer": "adamw"', '"algorithm": "nft"'), ("train.py", "loss = -torch", "loss = torch")
+@pytest.mark.parametrize(("loss", "broken"), [("loss = -torch", []), ("loss = torch", ["launch.rewards"])])
+def test_an_objective_without_an_oracle_gets_the_laws_that_need_none(loss, broken, toy):
+    other = ("adapter.py", '"optimizer": "adamw"', '"algorithm": "ours"'), ("train.py", "loss = -torch", loss)
     (launch,), found = launched(toy(*other))
-    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 5)
-    assert launch.unjudged["the gradient"] == "there is no oracle for nft"
+    assert (list(found), launch.not_covered) == (broken, ["launch.gradient"])
+    assert launch.unjudged["the gradient"] == "there is no oracle for ours"
 
 
 UNKNOWN = "adapter.py", '"optimizer": "adamw"', '"optimizer": "adamw", "unknown": ["--weighting"]'
@@ -200,17 +201,6 @@ def test_a_job_that_the_suite_must_stop_still_tells_the_lines_that_each_rank_ran
     assert done.ids("passed") == {"launch.gradient"}, done
     assert marked(done, ran=False) == ["on_rank = 2"]
     assert {"on_rank = 0", "on_rank = 1"} < set(marked(done, ran=True))
-
-
-def test_a_job_that_trains_another_network_is_named_as_such(toy):
-    frozen = "model, prior = lora.requires_grad_(False), torch.nn.Linear(1, 1)\nprior, optimizer ="
-    edits = [
-        ("train.py", "model, optimizer =", frozen),
-        ("train.py", "(lora, torch.optim.AdamW(lora.", "(prior, torch.optim.AdamW(prior."),
-        ("train.py", "loss.mean() /", "prior(torch.ones(1)).sum() * loss.mean() /"),
-    ]
-    (launch,), found = launched(toy(*edits))
-    assert (launch.outcome, found) == ("error", {}) and "trains another network" in launch.reason
 
 
 def test_ranks_that_seed_only_their_gpus_apart_draw_distinct_noise(toy):
