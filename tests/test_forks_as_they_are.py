@@ -96,7 +96,7 @@ def test_the_ranks_must_agree_on_the_gradient_of_another_network(toy):
     ],
 )
 def test_a_job_that_is_no_rl_is_named_as_such(edit, words, toy):
-    (launch,), found = launched(toy(UNKNOWN, ("train.py", *edit)), "train.sh")
+    (launch,), found = launched(toy(UNKNOWN, ("train.py", *edit), ("train.sh", " --use_deepspeed", "")), "train.sh")
     assert (launch.outcome, found) == ("error", {}) and words in launch.reason and "no RL job" in launch.reason
 
 

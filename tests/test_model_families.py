@@ -46,6 +46,8 @@ WAN = [
 """,
         'model(torch.cat([x[:, :, None], text.pop("image")], 1), times, return_dict=False, **text)[0][:, :, 0]',
     ),
+    ("train.py", "lora = get", "pipeline.scheduler = FlowMatchEulerDiscreteScheduler(shift=3)\nlora = get"),
+    ("train.py", "from peft", "from diffusers import FlowMatchEulerDiscreteScheduler\nfrom peft"),
     ("train.py", "    times =", "    text = dict(text)\n    times ="),
     ("train.py", "import torch\n", "import torch\nfrom PIL import Image\n"),
     ("train.py", "lora.config.in_channels", "lora.config.out_channels"),
@@ -66,6 +68,8 @@ Z_IMAGE = with_model(
     "    text = pipeline.encode_prompt(list(prompts), device, do_classifier_free_guidance=False)[0]\n",
     "-torch.stack(model(list(x[:, :, None]), 1 - times / 1000, text, return_dict=False)[0])[:, :, 0]",
 )
+# This model cannot run under autocast with its own weights in fp32.
+Z_IMAGE += [("train.sh", "--precision bf16", "--precision no")]
 AURA_FLOW = with_model(
     "fal/AuraFlow-v0.3",
     "AuraFlowPipeline",
