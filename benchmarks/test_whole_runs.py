@@ -127,6 +127,22 @@ def test_launches_with_their_own_sampler(name, certify):
     certify(f"{name}, one launch", "--source", checkout(name), *options, seconds_in_f=6)
 
 
+@pytest.mark.parametrize(
+    ("name", "launch"),
+    [
+        ("Flow-Factory-a0b2bc5", "examples/grpo/lora/flux2/i2i.yaml"),
+        ("Flow-Factory-a0b2bc5", "examples/grpo/lora/flux2_klein_base/default.yaml"),
+        ("Flow-Factory-a0b2bc5", "examples/grpo/lora/z_image/default.yaml"),
+        ("Flow-Factory-a0b2bc5", "examples/grpo/lora/qwen_image_edit_plus/default.yaml"),
+        ("Flow-Factory-a0b2bc5", "examples/grpo/lora/wan21/i2v.yaml"),
+        ("Flow-Factory-a0b2bc5", "examples/grpo/full/wan22/i2v.yaml"),
+        ("flow_grpo-c419168", "scripts/multi_node/flux_kontext.sh"),
+    ],
+)
+def test_launches_of_each_further_family(name, launch, certify):
+    certify(launch, "--source", checkout(name), "--select", "launch", "--launch", launch, seconds_in_f=6)
+
+
 def test_every_contract_and_all_launches(certify):
     report = certify("miles_diffusion, 6 launches", "--source", checkout("miles_diffusion-b0ab82a"), seconds_in_f=20)
     assert [launch["outcome"] in ("passed", "failed") for launch in report["launches"]] == [True] * 6
