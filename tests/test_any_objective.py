@@ -58,8 +58,8 @@ MISTAKES = {
         FLOW_FACTORY,
         NFT,
         NFT_TRAINER,
-        "['all_latents'][:, -1]",
-        "['all_latents'][:, -1].roll(1, 0)",
+        "clean_latents = batch['all_latents'][:, -1]",
+        "clean_latents = batch['all_latents'][:, -1]; batch['prompt_embeds'] = batch['prompt_embeds'].roll(1, 0)",
     ),
     "a gradient that is never cleared": Mistake(
         "launch.update",

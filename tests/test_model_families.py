@@ -187,10 +187,12 @@ def test_a_bad_family_is_named_with_its_cause(old, new, words, tmp_path):
         diffusion(str(file))
 
 
-@pytest.mark.parametrize("example", ["flux2/i2i", "flux2_klein_base/default", "qwen_image_edit_plus/default"])
+@pytest.mark.parametrize(
+    "example", ["grpo/lora/flux2/i2i", "nft/lora/flux2_klein_base/default", "grpo/lora/qwen_image_edit_plus/default"]
+)
 def test_flow_factorys_editing_models_pass_and_fail_on_one_image_for_all(example, tmp_path):
     fork = shutil.copytree(checkout_to_launch("Flow-Factory-a0b2bc5"), tmp_path / "fork")
-    options = "--select", "launch.groups,launch.gradient", "--launch", f"examples/grpo/lora/{example}.yaml"
+    options = "--select", "launch.groups,launch.on-policy", "--launch", f"examples/{example}.yaml"
     assert len(trainconform("run", "--source", fork, *options, cwd=tmp_path).ids("passed")) == 2
     data = fork / "src/flow_factory/data_utils/dataset.py"
     right, wrong = "for img_paths in img_paths_list:", "for img_paths in img_paths_list[:1] * len(img_paths_list):"
