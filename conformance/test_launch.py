@@ -74,7 +74,7 @@ def test_each_request_is_its_conversations_template(trial: OfLanguage) -> Remark
 
 
 @law("launch.groups", LAUNCHES, presupposes=["launch.runs", "launch.prompt"])
-def test_each_prompt_gets_its_group_with_distinct_noise(trial: Launched) -> None:
+def test_each_prompt_gets_its_group_with_distinct_noise(trial: Launched) -> Remark | None:
     """Each prompt gets its turn and its k samples, with distinct noise, in every rollout and on every rank.
 
     Samples with one noise are copies that teach nothing, and a prompt that is never drawn is never learned.
@@ -83,8 +83,8 @@ def test_each_prompt_gets_its_group_with_distinct_noise(trial: Launched) -> None
     """
     if isinstance(seen := trial.answer, JobSeen):
         groups.require_groups(seen)
-    else:
-        diffusion.require_groups(seen)
+        return None
+    return diffusion.require_groups(seen)
 
 
 @law("launch.options", LAUNCHES)

@@ -195,3 +195,50 @@ def test_flow_grpo_fails_if_it_saves_its_lora_switched_to_zeros(tmp_path):
     script.write_text(script.read_text("utf-8").replace(saving, zeros), "utf-8")
     options = "--select", "launch.resume", "--launch", "scripts/multi_node/sd3/main.sh"
     assert trainconform("run", "--source", fork, *options, cwd=tmp_path).ids("failed") == {"launch.resume"}
+
+
+OTHER_LOSS = "adapter.py", '"optimizer": "adamw"', '"optimizer": "adamw", "algorithm": "ours"'
+ADVANTAGES = "own_advantages = advantages.flatten()"
+
+
+def test_a_loss_that_pulls_towards_every_sample_is_not_said_to_follow_its_rewards(toy):
+    (launch,), found = launched(
+        toy(OTHER_LOSS, ("train.py", ADVANTAGES, "own_advantages = (-advantages).exp().flatten()"))
+    )
+    assert not found and "launch.rewards" in launch.not_covered
+
+
+def test_rows_of_an_earlier_rollout_are_not_said_to_be_trained_once(toy):
+    stale = (
+        "train.py",
+        "    own_advantages =",
+        "    batches = first = first if iteration else batches\n    own_advantages =",
+    )
+    (launch,), _ = launched(toy(OTHER_LOSS, stale))
+    assert "launch.trains-once" in launch.not_covered
+
+
+def test_a_crash_that_only_the_long_run_reaches_fails(toy):
+    has_an_ema = "adapter.py", '"optimizer": "adamw"', '"optimizer": "adamw", "ema_steps": 4'
+    _, found = launched(toy(has_an_ema, ("train.py", STEP, f"{STEP}    1 / (iteration - 3)\n")))
+    assert "long run" in found["launch.runs"].summary
+
+
+def test_a_resume_must_keep_its_place_in_the_schedule(toy):
+    decays = (
+        "train.py",
+        STEP,
+        f"    optimizer.param_groups[0]['lr'] = args.lr / (1 + iteration - 2 * args.resume)\n{STEP}",
+    )
+    varies = "adapter.py", '"optimizer": "adamw"', '"optimizer": "adamw", "learning_rate_is_constant": False'
+    _, found = launched(toy(*RESUMES, WHOLE, decays, varies))
+    assert list(found) == ["launch.resume"] and "schedule" in found["launch.resume"].summary
+
+
+def test_a_reward_file_beside_the_entry_point_is_replaced_under_the_name_that_the_job_uses(toy):
+    folder = toy(("adapter.py", "def prepare(", "def once_prepared("), ("train.sh", " train.py", " scripts/train.py"))
+    (folder / "scripts").mkdir()
+    for name in ("train.py", "rewards.py"):
+        (folder / name).rename(folder / "scripts" / name)
+    done = with_settings(folder, 'job.rewards = ["scripts/rewards.py:score"]', "--launch", "train.sh")
+    assert done.ids("passed") == {"launch.runs", "launch.gradient"}, done

@@ -149,7 +149,7 @@ def test_a_checkout_that_has_been_trained_in_is_judged_and_left_as_it_was(tmp_pa
 
 @pytest.mark.parametrize(
     ("caller", "on_a_gpu", "status"),
-    [("triton.runtime.build", True, 0), ("triton.runtime.build", False, BARRED), ("train", True, BARRED)],
+    [("triton.runtime.build", True, 0), ("triton.runtime.build", False, BARRED), ("triton.testing", True, BARRED)],
 )
 def test_only_triton_may_start_a_program_and_only_on_a_gpu(caller, on_a_gpu, status, guarded):
     starts = "import subprocess; subprocess.check_call(['true'])"

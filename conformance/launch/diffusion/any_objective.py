@@ -6,7 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-from trainconform.conformance.judging import tolerance
+from trainconform.conformance.judging import drops, tolerance
 from trainconform.conformance.launch.diffusion.rows import (
     Row,
     count_of_strange_rows,
@@ -15,11 +15,12 @@ from trainconform.conformance.launch.diffusion.rows import (
     other_image,
     rows_of,
 )
-from trainconform.conformance.launch.diffusion.scores import groups
+from trainconform.conformance.launch.diffusion.scores import groups, with_advantages
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.launches import Round, RunSeen
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Step, digest
+from trainconform.contract.policies import Launch
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.diffusion.labels import prompt_in
 from trainconform.fixtures.checkpoints.families import diffusion
@@ -30,25 +31,39 @@ from trainconform.reference.gradient import Scorer
 STRANGE_ROWS = "some trained rows", "they are neither latents of a rollout nor its samples under noise that torch drew"
 # The cosine between a sample's gradient and its error, below which neither direction is believed.
 _LEAST_COSINE = 0.3
+# These objectives push the model away from a bad sample.
+_CONTRASTIVE = ("nft", "awm", "dpo", "GRPO-Guard")
 
 
 def has_strange_rows(rollout: Round) -> bool:
     return any(map(count_of_strange_rows, rollout.seen.steps))
 
 
-def require_equal_shares(run: RunSeen, rollout: Round) -> None:
-    """Requires that each sample is in as many rows as the options say, or else in as many as any other."""
+def require_equal_shares(run: RunSeen, rollout: Round) -> bool:
+    """Requires that each sample is in as many rows as the options say, or else in as many as any other.
+
+    Gives False if the rows could not be counted.
+    """
     recipe, steps = run.recipe, rollout.seen.steps
     rows = [row for step in steps for row in rows_of(run, rollout, step.forwards) if row.has_a_prompt]
-    if has_strange_rows(rollout) or not (rows and recipe.trains_every_sample):
-        return
+    if has_strange_rows(rollout) or not rows:
+        return False
+    if not recipe.trains_every_sample:
+        return True
     # A row of pure noise could be that of any sample of its prompt, so a whole group is counted together.
     by_sample = all(row.source.is_certain for row in rows)
     keys = [number if by_sample else sample.prompt for number, sample in enumerate(rollout.seen.samples)]
     sizes, counts = Counter(keys), Counter(keys[row.source.sample] for row in rows)
     shares = {key: counts[key] / size for key, size in sizes.items()}
+    if by_sample and run.declared.policy(Launch).zero_advantages == "left-out":
+        advantaged = with_advantages(run, rollout).samples
+        shares = {key: share for key, share in shares.items() if share or advantaged[int(key)].advantage}
     owed = recipe.trained_steps * recipe.passes if recipe.trained_steps else statistics.mode(shares.values())
-    if wrong := [key for key in shares if shares[key] != owed]:
+    wrong = [key for key in shares if shares[key] != owed]
+    lost = sum(sizes[key] * (owed - shares[key]) for key in wrong) / recipe.passes
+    heard = drops.announcements(rollout.warnings, usual=())
+    is_a_drop = all(shares[key] == 0 for key in wrong)
+    if wrong and not (is_a_drop and drops.is_announced(int(lost), heard, remainder=0, pairs_per_sample=int(owed))):
         who = f"sample {wrong[0]}" if by_sample else f"a sample of {wrong[0]!r}"
         raise Violation(
             f"{who} is not trained on its share of timesteps",
@@ -58,6 +73,7 @@ def require_equal_shares(run: RunSeen, rollout: Round) -> None:
             evidence=sorted(shares[key] for key in wrong),
             line=rows[0].forward.line,
         )
+    return True
 
 
 def require_one_gradient(rollout: Round) -> None:
@@ -161,10 +177,12 @@ def _extremes(run: RunSeen, rollout: Round) -> Iterator[tuple[int, int]]:
 def require_directions(run: RunSeen, rollout: Round) -> int:
     """Judges the job's first step, which no KL term and no clip has a part in. Gives how many samples told anything."""
     directions = {number: one for number, one in _directions(run, rollout).items() if abs(one[0]) > _LEAST_COSINE}
-    # An objective that only imitates, by weight or by choice, pulls towards a group's worst sample too.
-    pushes_away = any(cosine < 0 for cosine, _ in directions.values())
     judged = [(number, side) for number, side in _extremes(run, rollout) if number in directions]
-    if wrong := [(number, side) for number, side in judged if side * directions[number][0] < 0 and pushes_away]:
+    pushes_away = run.recipe.algorithm in _CONTRASTIVE or any(cosine < 0 for cosine, _ in directions.values())
+    # An objective that imitates every sample by a weight pulls towards the worst too, so its directions tell nothing.
+    if not pushes_away and len({side for _, side in judged}) > 1:
+        return 0
+    if wrong := [(number, side) for number, side in judged if side * directions[number][0] < 0]:
         number, side = wrong[0]
         violation = Violation(
             f"the {'best' if side > 0 else 'worst'} sample of a group is pushed {'down' if side > 0 else 'up'}",

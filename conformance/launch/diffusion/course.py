@@ -89,13 +89,16 @@ def require_averages(run: RunSeen) -> bool:
                 blame="the EMA is never stepped, or is stepped on a copy",
                 line=decoding.line,
             )
-        was_due |= is_due
+        # A rollout's own samples are made on the weights as they are, and show nothing of the EMA.
+        was_due |= is_due and min(shares, default=1) < 1 - _ROUNDING
     return was_due
 
 
 def require_a_moving_window(seen: LaunchSeen) -> None:
     """A window that has stayed in the exact run may have done so by chance, so a long run has the last word."""
-    if (run := seen.long) and run.recipe.window_moves and seen.exact.has_one_window and run.has_one_window:
+    if (run := seen.long) is None or run.raised or run.stuck:
+        return
+    if run.recipe.window_moves and seen.exact.has_one_window and run.has_one_window:
         rollout = run.rounds[0]
         raise Violation(
             "the SDE window never moves",

@@ -10,7 +10,7 @@ from trainconform.fixtures.engine.trial import Violation, flag
 
 
 def require_an_end(seen: LaunchSeen) -> None:
-    for run in (seen.exact, seen.native):
+    for run in filter(None, (seen.exact, seen.native, seen.long)):
         owed = plural(run.recipe.rollouts, "rollout")
         # A pin holds how far the run came, so that a known crash does not cover an earlier one.
         progress = [len(rollout.updates) for rollout in run.rounds]

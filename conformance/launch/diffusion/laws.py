@@ -46,7 +46,7 @@ _LOOSEST_TOLERANCE = 0.5
 
 
 def require_no_deadlock(seen: LaunchSeen) -> None:
-    for run in filter(None, (seen.exact, seen.native, seen.resumed, seen.all_equal)):
+    for run in filter(None, (seen.exact, seen.native, seen.resumed, seen.all_equal, seen.long)):
         if run.stuck:
             with within(seen, run, None, "ranks"):
                 raise deadlock(run.stuck, [len(rollout.updates) for rollout in run.rounds])
@@ -54,7 +54,7 @@ def require_no_deadlock(seen: LaunchSeen) -> None:
         raise NotReached
 
 
-def require_groups(seen: LaunchSeen) -> None:
+def require_groups(seen: LaunchSeen) -> Remark | None:
     for run, rollout in rounds(seen):
         with within(seen, run, rollout, "groups"):
             groups.require_whole_groups(seen, run, rollout)
@@ -66,6 +66,10 @@ def require_groups(seen: LaunchSeen) -> None:
                 own_sampler.require_own_images(rollout)
         with within(seen, run, rollout, "prompts"):
             groups.require_turns(seen, run, rollout)
+    if surplus := max((rollout.surplus for rollout in seen.exact.rounds), default=0):
+        why = f"up to {surplus} beside a rollout are never trained on, and were taken for an evaluation"
+        return Remark(0, "the groups that are trained on are whole", unjudged={"further samples": why})
+    return None
 
 
 def require_options(seen: LaunchSeen) -> Remark:
@@ -107,18 +111,21 @@ def _require_the_diffusion_model(seen: LaunchSeen, what: str) -> None:
 
 def require_each_pair_once(seen: LaunchSeen) -> None:
     _require_the_diffusion_model(seen, "which samples are trained")
+    has_counted_all = True
     for run, rollout in rounds(seen):
         with within(seen, run, rollout, "steps"):
             pairs.require_step_count(seen, rollout)
         if not run.recipe.is_grpo:
             with within(seen, run, rollout, "ranks"):
-                any_objective.require_equal_shares(run, rollout)
+                has_counted_all &= any_objective.require_equal_shares(run, rollout)
             continue
         with within(seen, run, rollout, "ranks"):
             pairs.require_none_too_often(seen, rollout)
             pairs.require_each_samples_share(run, rollout)
         with within(seen, run, rollout, "ranks"):
             pairs.require_all_in_equal_steps(seen, run, rollout)
+    if not has_counted_all:
+        raise NotCovered(dict([any_objective.STRANGE_ROWS]))
 
 
 def require_rewards(seen: LaunchSeen) -> Remark:
@@ -157,7 +164,7 @@ def require_updates(seen: LaunchSeen) -> Remark:
             was_due |= course.require_averages(run)
     if recipe.ema_steps is not None:
         unjudged["the EMA's decay" if was_due else "the EMA"] = (
-            "any average of the weights so far passes" if was_due else "no image was made on it after its first update"
+            "any average of the weights so far passes" if was_due else "no image was seen to be made on it"
         )
     return Remark(
         0, "each rate is its schedule's, and images are made on weights that it has trained", unjudged=unjudged
@@ -329,6 +336,7 @@ def require_resuming(seen: LaunchSeen) -> Remark | None:
             flag(Violation(summary, kind="lost-count", expected=expected, got=got, evidence=counts))
         if resume.has_the_same_noise(rollout, unstopped):
             resume.require_same_steps(rollout, unstopped)
-        else:
-            resume.require_the_same_course(seen.exact, rollout)
+        elif not resume.require_the_same_course(seen.exact, rollout):
+            why = "the resumed job draws other noise, and only AdamW with one group of parameters can then be followed"
+            return Remark(0, "it goes on from its weights", unjudged={"the optimizer's state after a resume": why})
     return None

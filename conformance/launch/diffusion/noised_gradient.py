@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -116,10 +117,14 @@ def _noise_of(row: Row) -> torch.Tensor:
     return row.source.noise
 
 
+def _noising_of(row: Row) -> object:
+    return row.sample.prompt, row.time, _noise_of(row).numpy().tobytes()
+
+
 def _partners(rows: Sequence[Row]) -> Iterator[int | None]:
     """For each row, the one that has the same prompt, time and noise, and another sample."""
     alike: dict[object, list[int]] = {}
-    keys = [(row.sample.prompt, row.time, _noise_of(row).numpy().tobytes()) for row in rows]
+    keys = list(map(_noising_of, rows))
     for number, key in enumerate(keys):
         alike.setdefault(key, []).append(number)
     for row, key in zip(rows, keys, strict=True):
@@ -132,8 +137,12 @@ def _possible_emas(run: RunSeen, rollout: Round, step: Step) -> list[Weights | N
         return [None]
     held = [*filter(None, [rollout.sampled_on]), *rollout.swapped_in]
     swapped = (Weights({**step.weights.tensors, **one.weights}, step.weights.trainable) for one in held)
-    # Before the first step nothing is recorded, and the EMA is the model itself.
-    return list(dict.fromkeys(swapped)) if rollout.number or step is not rollout.seen.steps[0] else [step.weights]
+    if step is rollout.seen.steps[0]:
+        # Before the job's first step nothing is recorded, and the EMA is the model itself.
+        return list(dict.fromkeys(swapped)) if rollout.number else [step.weights]
+    # An EMA that is updated once a rollout at most cannot have followed this rollout's steps.
+    lags = (run.recipe.ema_steps or 0) >= run.recipe.steps
+    return [weights for weights in dict.fromkeys(swapped) if not (lags and weights == step.weights)]
 
 
 def _trained_rows(run: RunSeen, rollout: Round, step: Step) -> list[Row]:
@@ -142,7 +151,15 @@ def _trained_rows(run: RunSeen, rollout: Round, step: Step) -> list[Row]:
         raise NotCovered({"the gradient": "not every trained row is a finished sample under noise that torch drew"})
     if not all(row.source.is_certain for row in rows):
         raise NotCovered({"the gradient": "it trains on pure noise, which does not tell what sample is meant"})
+    if run.recipe.algorithm == "dpo" and min(Counter(map(_noising_of, rows)).values(), default=2) < 2:
+        raise NotCovered({"the gradient": "the two samples of a pair do not share their noise, which would pair them"})
     return rows
+
+
+def _has_a_tie(run: RunSeen, rows: Sequence[Row]) -> bool:
+    """Under DPO either of two samples with one reward may be taken for the winner."""
+    pairs = ((row, rows[other]) for row, other in zip(rows, _partners(rows), strict=True) if other is not None)
+    return run.recipe.algorithm == "dpo" and any(one.sample.reward == other.sample.reward for one, other in pairs)
 
 
 def has_an_oracle(run: RunSeen) -> bool:
@@ -150,19 +167,23 @@ def has_an_oracle(run: RunSeen) -> bool:
 
 
 def require_gradients(seen: LaunchSeen) -> Remark:
-    recipe, comparisons = seen.exact.recipe, []
+    recipe, comparisons, unjudged = seen.exact.recipe, [], dict[str, str]()
+    if recipe.algorithm == "nft" and recipe.advantage_limit == torch.inf:
+        raise NotCovered({"the gradient": "NFT scales by the limit on advantages, and the launcher gives none"})
     idle = {name: replace(recipe, **{name: off}) for name, off in _SWITCHED_OFF.items() if getattr(recipe, name) != off}  # type: ignore[arg-type]
     for run, rollout in (one for one in rounds(seen) if one[0] is seen.exact):
         for number, step in enumerate(rollout.seen.steps):
             if not (rows := _trained_rows(run, rollout, step)):
                 continue
+            if not (emas := _possible_emas(run, rollout, step)):
+                unjudged["some steps"] = "the EMA that their KL term is measured against was not seen"
+                continue
+            if _has_a_tie(run, rows):
+                continue
             exactly, rounding = (_Oracle(run, rollout, step, rows, dtype) for dtype in (torch.float64, torch.float32))
             with within(seen, run, rollout, "steps"), part(number):
                 exactly.require_flow_mixtures()
-                expected = {
-                    ema: (exactly.gradient(recipe, ema), rounding.gradient(recipe, ema, eps=0))
-                    for ema in _possible_emas(run, rollout, step)
-                }
+                expected = {ema: (exactly.gradient(recipe, ema), rounding.gradient(recipe, ema, eps=0)) for ema in emas}
                 by_ema = {
                     ema: tolerance.compare(step.gradients[0], *both, least_scale=1e-6) for ema, both in expected.items()
                 }
@@ -177,8 +198,8 @@ def require_gradients(seen: LaunchSeen) -> Remark:
                     if tolerance.compare(gradient, *expected[ema], least_scale=1e-6).share <= _LEAST_EFFECT
                 }
     if not comparisons:
-        raise NotReached
-    unjudged = {seen.option(name): MOVES_NOTHING for name in idle}
+        raise NotCovered(unjudged) if unjudged else NotReached
+    unjudged |= {seen.option(name): MOVES_NOTHING for name in idle}
     if (precision := seen.native.recipe.precision) != "fp32":
         unjudged[f"the gradient in {precision}"] = "this objective's formula is held against the run in fp32 only"
     return tolerance.worst(comparisons).remark()._replace(unjudged=unjudged)

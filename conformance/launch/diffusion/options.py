@@ -146,7 +146,7 @@ def forwards(run: RunSeen, step: Step) -> Iterator[Reached]:
     for forward in step.forwards:
         wanted = dtype_of(recipe.precision)
         yield Reached("precision", "the forward", wanted, _computed_in(forward.output, wanted), forward.line)
-        if recipe.algorithm == "grpo":
+        if recipe.is_grpo:
             rows = len(forward.positive_rows)
             yield _at_most("micro_batch_size", "the forward", recipe.micro_batch_size, rows, forward.line)
     if recipe.reduce_precision:

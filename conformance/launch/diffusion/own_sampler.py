@@ -91,14 +91,14 @@ def reached(run: RunSeen, rollout: Round) -> Iterator[Reached]:
             ways = "with one text", "with a negative text too"
             is_guided = scorer.guides(scorer.network(sample, step))
             yield Reached("guidance_scale", place, ways[is_guided], ways[step in drawn.negative], drawn.line, step)
-        if recipe.algorithm == "grpo":
+        if recipe.is_grpo:
             yield from window(recipe, sample.steps or [], drawn.line)
     by_step: dict[int, list[torch.Tensor]] = {}
     for sample, drawn in zip(rollout.seen.samples, rollout.drawn, strict=True):
         for step, noise in zip(sample.steps or (), drawn.noise, strict=True):
             by_step.setdefault(step, []).append(noise.flatten())
     # In a narrow dtype, a latent's rounding can be as large as the noise of a late step.
-    if recipe.algorithm == "grpo" and recipe.precision == "fp32" and by_step:
+    if recipe.is_grpo and recipe.precision == "fp32" and by_step:
         everywhere = [noise for noises in by_step.values() for noise in noises]
         for where, noises in [
             ("its steps", everywhere),

@@ -69,8 +69,18 @@ def has_the_same_noise(resumed: Round, unstopped: Round) -> bool:
     )
 
 
-def require_the_same_course(stopped: RunSeen, resumed: Round) -> None:
-    """On other samples the gradient is another, but the weights and the optimizer's state must be kept."""
+def require_the_same_course(stopped: RunSeen, resumed: Round) -> bool:
+    """On other samples the gradient is another, but the weights, the rates and the optimizer's state must be kept.
+
+    Gives False if that state could not be judged.
+    """
+    for number, both in enumerate(
+        zip(stopped.rounds[stopped.recipe.rollouts - 1].updates, resumed.updates, strict=False)
+    ):
+        right, got = ([float(group["lr"]) for group in update.groups] for update in both)
+        if got != right:
+            summary = f"step {number} has lost its place in the schedule of the learning rate"
+            flag(Violation(summary, kind="other-rate", expected=right, got=got, evidence=got, line=both[1].line))
     spliced = replace(stopped, rounds=[*stopped.rounds[: stopped.recipe.rollouts - 1], resumed])
     for rollout, number, reached in options.weights_off_course(spliced):
         if rollout is resumed:
@@ -84,3 +94,4 @@ def require_the_same_course(stopped: RunSeen, resumed: Round) -> None:
                     evidence=reached.evidence,
                     line=resumed.updates[number].line,
                 )
+    return stopped.recipe.optimizer == "adamw" and all(len(update.groups) == 1 for update in resumed.updates)

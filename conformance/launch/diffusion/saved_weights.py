@@ -35,7 +35,9 @@ def require_saved_weights(resumed: RunSeen, stopped: RunSeen) -> None:
         _distance(average, first) > 2 and all(_distance(average, weights) for weights in trained)
         for average in averages
     )
-    if not moved or (stopped.recipe.ema_steps is not None and not has_shown_its_ema):
+    if not moved:
+        raise NotCovered({"resuming": "its steps move the weights by less than a checkpoint's rounding"})
+    if stopped.recipe.ema_steps is not None and not has_shown_its_ema:
         raise NotCovered({"resuming": "its checkpoints may hold its EMA, on which it was not seen to evaluate"})
     is_untrained = _distance(got, first) <= 1
     raise Violation(

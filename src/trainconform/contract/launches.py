@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trainconform.contract.data import Rollout
@@ -117,6 +118,8 @@ class Round:
     """In place of `served`, where the trainer samples by itself."""
     sampled_on: Held | None = None
     """Likewise, once a step has been taken."""
+    surplus: int = 0
+    """So many further samples were drawn like the rollout's and never trained on, and are taken for an evaluation."""
     swapped_in: Sequence[Held] = ()
     """Each set of weights on which it made such a forward, from this rollout's samples until the next one's."""
 
@@ -157,8 +160,13 @@ class RunSeen:
 
     @property
     def has_one_window(self) -> bool:
-        """Whether all samples drew their noise in the same steps."""
-        return len({tuple(sample.steps or ()) for rollout in self.rounds for sample in rollout.seen.samples}) == 1
+        """Whether all samples of each rank drew their noise in the same steps."""
+        windows = {
+            (drawn.rank if drawn else 0, tuple(sample.steps or ()))
+            for rollout in self.rounds
+            for sample, drawn in zip_longest(rollout.seen.samples, rollout.drawn)
+        }
+        return 0 < len(windows) == len({rank for rank, _ in windows})
 
 
 @dataclass(frozen=True)
