@@ -225,11 +225,8 @@ def test_a_crash_that_only_the_long_run_reaches_fails(toy):
 
 
 def test_a_resume_must_keep_its_place_in_the_schedule(toy):
-    decays = (
-        "train.py",
-        STEP,
-        f"    optimizer.param_groups[0]['lr'] = args.lr / (1 + iteration - 2 * args.resume)\n{STEP}",
-    )
+    rate = "optimizer.param_groups[0]['lr'] = args.lr / (1 + iteration - 2 * args.resume)"
+    decays = "train.py", "    own_advantages =", f"    {rate}\n    own_advantages ="
     varies = "adapter.py", '"optimizer": "adamw"', '"optimizer": "adamw", "learning_rate_is_constant": False'
     _, found = launched(toy(*RESUMES, WHOLE, decays, varies))
     assert list(found) == ["launch.resume"] and "schedule" in found["launch.resume"].summary
