@@ -151,6 +151,7 @@ def language_models(session: nox.Session) -> None:
     files += "tests/test_trl_jobs.py", "tests/test_own_loops.py", "tests/test_comparisons.py", "tests/checkpoints"
     files += ("tests/own_objective/test_language_jobs.py", "tests/own_objective/test_diffusion_launches.py")
     files += "tests/test_vllm.py", "tests/test_sglang_front.py", "tests/test_ray.py", "tests/test_verl_jobs.py"
+    files += ("tests/test_verl_omni.py",)
     files += ("tests/test_gpu_machines.py::test_verl_beside_flash_attn_is_judged_on_the_cpu",)
     files += ("tests/test_python_launchers.py::test_the_subcommand_is_train_unless_another_is_named",)
     if os.environ.get("TRAINCONFORM_CHECKOUTS"):

@@ -284,9 +284,6 @@ def require_synced_weights(seen: LaunchSeen) -> None:
     for run, rollout in chain(rounds(seen, with_nan_reward=True), resumed):
         if not rollout.seen.steps:
             continue
-        if rollout.drawn:
-            with within(seen, run, rollout, "weight sync"):
-                own_sampler.require_the_trainers_weights(run, rollout)
         trainers = merged(
             {name: tensor.double() for name, tensor in rollout.seen.weights.tensors.items()}, run.recipe.lora_scale
         )
@@ -307,6 +304,9 @@ def require_synced_weights(seen: LaunchSeen) -> None:
                         blame=blame,
                         line=served.line,
                     )
+        if rollout.drawn:
+            with within(seen, run, rollout, "weight sync"):
+                own_sampler.require_the_trainers_weights(run, rollout)
 
 
 def require_resuming(seen: LaunchSeen) -> Remark | None:

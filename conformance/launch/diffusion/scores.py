@@ -48,7 +48,8 @@ def with_advantages(run: RunSeen, rollout: Round) -> Observation[Rollout]:
         if formula:
             values = as_declared(formula, rewards, batch, policy)
         elif len(set(rewards if run.recipe.baseline == "group" else batch)) > 1:
-            values = advantages(rewards, batch, policy, run.recipe.baseline)
+            copies = run.recipe.pairs_per_sample - run.recipe.skipped_last if run.recipe.std_counts_pairs else 1
+            values = advantages(rewards * copies, batch * copies, policy, run.recipe.baseline)[: len(group)]
         else:
             # Rewards that are all equal have no spread to divide by, and teach nothing.
             continue

@@ -145,6 +145,8 @@ class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
     """The script or the options that the launcher does not know, and that may make it another job than this."""
     baseline: Literal["group", "batch"] = "group"
     """Whose mean reward an advantage is measured from."""
+    std_counts_pairs: bool = False
+    """Whether a reward counts once for each of its trained steps in a sample standard deviation, and not just once."""
     whitens: bool = False
     """Whether the advantages are then divided by their own standard deviation over the rollout."""
     recomputes_old_log_probs: bool = False

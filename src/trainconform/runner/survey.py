@@ -14,6 +14,7 @@ from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.jobs.choosing import MOST_LAUNCHES
 from trainconform.fixtures.jobs.finding import Launch, shipped
 from trainconform.fixtures.jobs.launcher import JobLauncher
+from trainconform.fixtures.jobs.served.launcher import ServedLauncher
 from trainconform.fixtures.probes.launch.preparing import command_of, launcher_of, runs_of
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.reports.secrets import hidden, secrets_in
@@ -73,7 +74,10 @@ def _survey(setup: Setup) -> list[Surveyed]:
     scripts = shipped(launcher, setup.host.code.roots[0][0])
     found = [_surveyed(setup, launch) for launch in scripts.launches]
     # Every launch that the settings name is run, and a run that names none chooses a few of these.
-    if isinstance(launcher, JobLauncher) and sum(launch.is_supported for launch in found) > MOST_LAUNCHES:
+    if (
+        isinstance(launcher, JobLauncher | ServedLauncher)
+        and sum(launch.is_supported for launch in found) > MOST_LAUNCHES
+    ):
         found = [launch for launch in found if not launch.is_supported]
     return found + [Surveyed(name=command, is_only_offered=True) for command in scripts.documented]
 
