@@ -17,7 +17,7 @@ OMNI, PINNED_VERL = "verl-omni-a1139ba", "verl-8a69493"
 # From peft 0.21 on, this commit cannot gather its LoRA block by block.
 OCR = "examples/flowgrpo_trainer/qwen_image/run_qwen_image_ocr_lora.sh actor_rollout_ref.rollout.layered_summon=False"
 TRAINER, PIPELINE = "trainer/diffusion/ray_diffusion_trainer.py", "pipelines/qwen_image_flow_grpo"
-OF_ONE_RUN = "runs same-collectives groups options trains-once on-policy update gradient weight-sync"
+OF_ONE_RUN = "runs same-collectives groups options trains-once on-policy gradient weight-sync"
 # The worker calls a pipeline's method of this name on each adapter that it is sent.
 RENAMING = """
     def map_lora_update_to_engine(self, tensors, config):
@@ -103,6 +103,14 @@ def test_a_mistake_is_one_finding(name, mended, tmp_path):
     assert mistake.old in text
     file.write_text(text.replace(mistake.old, mistake.new), encoding="utf-8")
     assert_one_finding(run(mended, tmp_path, OCR), mistake.law, mistake.says)
+
+
+@pytest.mark.parametrize(
+    "size", ["actor_rollout_ref.rollout.agent.num_workers=3", "actor_rollout_ref.rollout.data_parallel_size=3"]
+)
+def test_shrinking_repairs_no_size(size, mended, tmp_path):
+    done = run(mended, tmp_path, f"{OCR} {size}", laws="runs")
+    assert done.ids("failed") == {"launch.runs"}, done
 
 
 def test_what_is_not_supported_says_why(mended, tmp_path):
