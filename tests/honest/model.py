@@ -35,6 +35,7 @@ def collate(texts, habits):
 
 def combine(positive, negative, guidance_scale, true_cfg_scale, policy):
     scale = guidance_scale if true_cfg_scale is None else true_cfg_scale
+    scale += policy.counts_from == "positive"
     out = scale * positive + (1 - scale) * negative
     if policy.rescale == "always" or (policy.rescale == "true-cfg" and (true_cfg_scale or 0) > 1):
         out = out * positive.norm(dim=-1, keepdim=True) / out.norm(dim=-1, keepdim=True).clamp(min=1e-20)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,7 +28,7 @@ from trainconform.reference.objectives import noised
 from trainconform.reference.update import clipped_by_norm
 
 # What each setting is when it is switched off. It counts as judged if that moves the gradient by so many tolerances.
-_SWITCHED_OFF = {"kl_beta": 0.0, "ema_kl_beta": 0.0, "clip_range": torch.inf, "max_grad_norm": torch.inf}
+_SWITCHED_OFF = {"kl_beta": 0.0, "ema_kl_beta": 0.0, "clip_range": math.inf, "max_grad_norm": math.inf}
 _LEAST_EFFECT = 10
 # How far a row may be from its sample under noise, as a share of its norm.
 _ROUNDING = 1e-3
@@ -168,7 +169,7 @@ def has_an_oracle(run: RunSeen) -> bool:
 
 def require_gradients(seen: LaunchSeen) -> Remark:
     recipe, comparisons, unjudged = seen.exact.recipe, [], dict[str, str]()
-    if recipe.algorithm == "nft" and recipe.advantage_limit == torch.inf:
+    if recipe.algorithm == "nft" and recipe.advantage_limit == math.inf:
         raise NotCovered({"the gradient": "NFT scales by the limit on advantages, and the launcher gives none"})
     idle = {name: replace(recipe, **{name: off}) for name, off in _SWITCHED_OFF.items() if getattr(recipe, name) != off}  # type: ignore[arg-type]
     for run, rollout in (one for one in rounds(seen) if one[0] is seen.exact):
