@@ -68,7 +68,7 @@ def toy(tmp_path):
 
 def test_the_example_is_conformant_on_plain_data_parallel_and_says_so(toy):
     done = trainconform("run", "--adapter", "adapter.py:Toy", "-n", "1", cwd=toy(*EVALUATES))
-    assert (done.status, done.report["verdict"], len(done.ids("passed"))) == (0, "conformant", 9), done
+    assert (done.status, done.report["verdict"], len(done.ids("passed"))) == (0, "conformant", 10), done
     (launch,) = done.report["launches"]
     assert launch["overridden"]["backend"] == "DeepSpeed → plain data parallel"
     assert launch["overridden"]["processes"] == "8 → 2"
@@ -181,7 +181,7 @@ evaluate()
 """
     edits = (LOOP, evaluate + LOOP), ("    optimizer.zero_grad()\n", "    optimizer.zero_grad()\n    evaluate()\n")
     (launch,), found = launched(toy(*(("train.py", *edit) for edit in edits)))
-    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 9), launch
+    assert (launch.outcome, found, len(launch.held)) == ("passed", {}, 10), launch
 
 
 @pytest.mark.parametrize("busy", ["pass", "__import__('time').sleep(999)", "while True: rewards.spin()"])
