@@ -71,12 +71,17 @@ def launch(source, script, cwd, *options):
     [
         ("multi_node/sd3_fast.sh", True),
         ("multi_node/sd3_grpo_guard.sh", False),
-        ("single_node/grpo_qwenimage.sh", True),
     ],
 )
 def test_upstreams_later_launches_pass(script, has_an_oracle, tmp_path):
     done = launch(checkout_to_launch("flow_grpo-c419168"), f"scripts/{script}", tmp_path)
     assert done.status == 0 and ("launch.gradient" in done.ids("passed")) == has_an_oracle, done
+
+
+def test_a_window_that_is_seeded_by_the_rank_alone_never_moves(tmp_path):
+    done = launch(checkout_to_launch("flow_grpo-c419168"), "scripts/single_node/grpo_qwenimage.sh", tmp_path)
+    assert done.ids("failed") == {"launch.options"} and "never moves" in done.out, done
+    assert "launch.gradient" in done.ids("passed")
 
 
 def test_a_kl_term_with_another_variance_fails_until_it_is_declared(tmp_path):

@@ -121,7 +121,7 @@ def test_with_whole_pairs_a_warm_up_and_sglangs_bare_square_a_launch_passes(tmp_
     source = edited(tmp_path / "fork", PAIRS_STAY_TOGETHER, SCORES_THE_BARE_SQUARE)
     options = "--diffusion-log-prob-no-const --lr-warmup-iters 100 --diffusion-debug-mode"
     done = launched(source, f"{QWEN} {options} --rollout-num-gpus-per-engine 2", tmp_path)
-    assert (done.status, len(done.ids("passed"))) == (0, 10), done
+    assert (done.status, len(done.ids("passed"))) == (0, 11), done
 
 
 @needs_peft

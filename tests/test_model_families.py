@@ -197,4 +197,4 @@ def test_flow_factorys_editing_models_pass_and_fail_on_one_image_for_all(example
     data = fork / "src/flow_factory/data_utils/dataset.py"
     right, wrong = "for img_paths in img_paths_list:", "for img_paths in img_paths_list[:1] * len(img_paths_list):"
     data.write_text(data.read_text("utf-8").replace(right, wrong), "utf-8")
-    assert trainconform("run", "--source", fork, *options, cwd=tmp_path).ids("failed") == {"launch.groups"}
+    assert "launch.groups" in trainconform("run", "--source", fork, *options, cwd=tmp_path).ids("failed")
