@@ -66,16 +66,14 @@ def launch(source, script, cwd, *options):
     return trainconform("run", "--source", source, "--select", "launch", "--launch", script, *options, cwd=cwd)
 
 
-@pytest.mark.parametrize(
-    ("script", "has_an_oracle"),
-    [
-        ("multi_node/sd3_fast.sh", True),
-        ("multi_node/sd3_grpo_guard.sh", False),
-    ],
-)
-def test_upstreams_later_launches_pass(script, has_an_oracle, tmp_path):
-    done = launch(checkout_to_launch("flow_grpo-c419168"), f"scripts/{script}", tmp_path)
-    assert done.status == 0 and ("launch.gradient" in done.ids("passed")) == has_an_oracle, done
+def test_upstreams_windowed_launch_passes(tmp_path):
+    done = launch(checkout_to_launch("flow_grpo-c419168"), "scripts/multi_node/sd3_fast.sh", tmp_path)
+    assert done.status == 0 and "launch.gradient" in done.ids("passed"), done
+
+
+def test_a_bias_that_is_averaged_over_the_micro_batch_depends_on_the_layout(tmp_path):
+    done = launch(checkout_to_launch("flow_grpo-c419168"), "scripts/multi_node/sd3_grpo_guard.sh", tmp_path)
+    assert done.ids("failed") == {"launch.layout"} and "launch.resume" in done.ids("passed"), done
 
 
 def test_a_window_that_is_seeded_by_the_rank_alone_never_moves(tmp_path):
