@@ -40,7 +40,7 @@ SWITCHED_OFF: dict[str, object] = {
     "recomputes_old_log_probs": False,
 }
 # An option counts as judged only if switching it off moves the gradient by more than this many tolerances.
-_LEAST_EFFECT = 10
+LEAST_EFFECT = 10
 _MOST_PAIRS_BLAMED = 64
 
 
@@ -224,7 +224,7 @@ class ExpectedInLaunch(Expected):
         return clipped_by_norm(whole, recipe.max_grad_norm)
 
     def differs_from(self, gradient: torch.Tensor) -> bool:
-        return self.compare(gradient).share > _LEAST_EFFECT
+        return self.compare(gradient).share > LEAST_EFFECT
 
     def is_moved_by(self, setting: str) -> bool:
         """Whether the option changes this step's gradient by far more than the tolerance."""

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from trainconform.conformance.judging import tolerance
 from trainconform.conformance.launch.declaring import MOVES_NOTHING, with_how_to_declare
+from trainconform.conformance.launch.diffusion.gradient import LEAST_EFFECT
 from trainconform.conformance.launch.diffusion.own_sampler import samplers_weights
 from trainconform.conformance.launch.diffusion.rounds import rounds, within
 from trainconform.conformance.launch.diffusion.rows import Row, count_of_strange_rows, rows_of
@@ -27,9 +28,8 @@ from trainconform.reference.gradient import Scorer
 from trainconform.reference.objectives import noised
 from trainconform.reference.update import clipped_by_norm
 
-# What each setting is when it is switched off. It counts as judged if that moves the gradient by so many tolerances.
+# What each setting is when it is switched off.
 _SWITCHED_OFF = {"kl_beta": 0.0, "ema_kl_beta": 0.0, "clip_range": math.inf, "max_grad_norm": math.inf}
-_LEAST_EFFECT = 10
 # How far a row may be from its sample under noise, as a share of its norm.
 _ROUNDING = 1e-3
 
@@ -196,7 +196,7 @@ def require_gradients(seen: LaunchSeen) -> Remark:
                 idle = {
                     name: idle[name]
                     for name, gradient in without.items()
-                    if tolerance.compare(gradient, *expected[ema], least_scale=1e-6).share <= _LEAST_EFFECT
+                    if tolerance.compare(gradient, *expected[ema], least_scale=1e-6).share <= LEAST_EFFECT
                 }
     if not comparisons:
         raise NotCovered(unjudged) if unjudged else NotReached
