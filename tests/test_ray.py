@@ -18,6 +18,7 @@ from tests.test_hostile_trainers import wait_for
 from tests.test_launches import STEP, SYNC, TOY, launched
 from trainconform.fixtures.jobs import namespaces
 from trainconform.fixtures.jobs.ray import joining, tensors
+from trainconform.fixtures.jobs.ray.failures import Failures
 
 pytestmark = [pytest.mark.in_namespaces, pytest.mark.skipif(not find_spec("ray"), reason="needs ray")]
 
@@ -126,6 +127,12 @@ def test_an_actor_that_fails_gets_one_message_and_a_whole_report(work, outcome, 
     assert launch["outcome"] == outcome and words in done.out and done.status == {"failed": 1, "error": 3}[outcome], (
         done
     )
+
+
+def test_a_crash_is_named_even_if_the_driver_hears_of_it_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(Failures, "note_a_death", lambda *args, **kwargs: None)
+    (launch,), _ = launched(toy_on_ray(tmp_path, "__import__('ctypes').string_at(0)"))
+    assert (launch.outcome, launch.reason) == ("error", "an actor crashed at helper.py:9")
 
 
 def test_a_deadlock_of_actors_is_named_without_waiting_for_the_timeout(tmp_path):
