@@ -7,6 +7,7 @@ from tests.honest.adapter import Honest
 from trainconform import PromptsCase
 from trainconform.conformance import all_laws
 from trainconform.contract.cases.samples import AdvantagesCase
+from trainconform.contract.policies import Launch, alternatives, choices
 from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.probes.advantages import GROUPS
 from trainconform.fixtures.probes.prompts import BATCHES
@@ -116,3 +117,8 @@ def test_an_undeclared_choice_fails_and_is_named(does, law, advice):
 def test_an_sde_step_that_wants_fp32_is_told_so():
     check = examine(Honest([Sde(inputs="fp32")]), "sde.log-prob", overrides={"sde.inputs": "any"})["sde.log-prob"]
     assert check.outcome == "failed" and "sde.inputs=fp32" in check.message
+
+
+def test_a_switch_with_a_third_value_is_listed_by_its_values_and_never_advised():
+    assert choices("launch")["resumes"] == "true | false | weights"
+    assert "resumes" not in dict(alternatives(Launch(resumes="weights")))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeVar, get_args
+from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -208,15 +208,23 @@ class Declared:
         return method in self.optional_methods
 
 
+def _values_of(annotation: object) -> tuple[object, ...]:
+    """Of a `bool`, a `Literal` or a union of those. Any other type has none that could be listed."""
+    if annotation is bool:
+        return True, False
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return tuple(value for member in get_args(annotation) for value in _values_of(member))
+
+
 def choices(contract: str) -> dict[str, str]:
     """Each policy of a contract with its values, the default first."""
     described = {}
     for name, field in CONTRACTS[contract].model_fields.items():
-        values = get_args(field.annotation) or (field.default, "any model family" if name == "family" else "any number")
-        if field.annotation is bool:
-            values = ("true", "false") if field.default else ("false", "true")
+        others = _values_of(field.annotation) or ("any model family" if name == "family" else "any number",)
+        values = field.default, *(value for value in others if value != field.default)
         if name != "mode":
-            described[name] = " | ".join(map(str, values))
+            described[name] = " | ".join(str(value).lower() for value in values)
     return described
 
 
@@ -236,6 +244,8 @@ _NOT_BEHAVIOUR = {"batching", "planner", "unit", "data_parallel", "usual_aggrega
 def alternatives(policy: Policy) -> Iterator[tuple[str, object]]:
     """The other values that a trainer could have meant to declare."""
     for name, field in type(policy).model_fields.items():
-        for value in _USUAL_EPS if name == "eps" else get_args(field.annotation):
+        # Only a choice among named values is tried, and no switch.
+        named = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        for value in _USUAL_EPS if name == "eps" else named:
             if value != getattr(policy, name) and name not in _NOT_BEHAVIOUR and (name, value) not in _NEVER_ADVISED:
                 yield name, value
