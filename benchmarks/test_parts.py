@@ -12,17 +12,17 @@ from trainconform import PackingCase
 from trainconform.adapters import MilesDiffusion, Slime
 from trainconform.conformance import all_laws
 from trainconform.contract.cases.loops import RanksCase
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Kept, Options, Setup, modes
-from trainconform.fixtures.engine.trial import Irrelevant, Trial
-from trainconform.fixtures.engine.watcher import Watcher
 from trainconform.fixtures.probes import packing, plans, ranks
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options, Setup, SharedValues, modes
+from trainconform.fixtures.sweeps.trial import Irrelevant, Trial
+from trainconform.fixtures.sweeps.watcher import Watcher
 
 
 @contextlib.contextmanager
 def set_up(adapter, probe):
     examination = Examination(adapter, Options(may_fork=True))
-    with examination.hosting(probe, "cpu"), Kept() as kept:
+    with examination.hosting(probe, "cpu"), SharedValues() as kept:
         policy = modes(examination.host, probe.contract, examination.options)[0]
         yield Setup(examination.host, examination.options, probe, policy, "cpu", kept, Watcher())
 

@@ -8,10 +8,10 @@ from trainconform.conformance.judging.tolerance import FP32_EPS
 from trainconform.contract.cases.samples import AdvantagesCase
 from trainconform.contract.errors import BadFormula
 from trainconform.contract.policies import Advantages, Declared
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.evidence import Deviation
-from trainconform.fixtures.engine.trial import Trial, Violation, relevant
 from trainconform.fixtures.probes.advantages import GROUPS, Answers, is_degenerate, is_ragged
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.evidence import Deviation
+from trainconform.fixtures.sweeps.trial import Trial, Violation, relevant
 from trainconform.reference import advantages as oracle
 
 Normalising = Trial[AdvantagesCase, Answers]
@@ -31,7 +31,7 @@ def _oracle(trial: Normalising) -> tuple[list[float], list[float]]:
 def _formula(groups: list[list[float]], declared: Declared) -> tuple[list[float], list[float]]:
     """The advantages, and for each how far fp32 rounding of the rewards and their mean can move it."""
     batch = [reward for group in groups for reward in group]
-    policy, formula = declared.policy(Advantages), declared.own.advantages
+    policy, formula = declared.policy(Advantages), declared.objective_file.advantages
     exact, slack = [], []
     for group in groups:
         divisor = oracle.divisor(group, batch, policy)
@@ -65,7 +65,7 @@ def _unless(policy: str, value: str, why: str) -> Callable[[Declared], str | Non
 def _depends_on_the_batch(declared: Declared) -> str | None:
     if declared.policy(Advantages).std_scope == "batch":
         return "the std is declared over the batch"
-    formula = None if declared.own.problem else declared.own.advantages
+    formula = None if declared.objective_file.problem else declared.objective_file.advantages
     return (
         f"`{formula.name}` of {formula.file} takes the whole rollout" if formula and formula.takes("rollout") else None
     )
@@ -74,7 +74,7 @@ def _depends_on_the_batch(declared: Declared) -> str | None:
 def _rewards_equal_groups(declared: Declared) -> str | None:
     """A formula that raises rules nothing out, so that the law itself reports it."""
     with suppress(BadFormula):
-        formula, group = declared.own.advantages, [0.75] * 4
+        formula, group = declared.objective_file.advantages, [0.75] * 4
         if formula and any(oracle.as_declared(formula, group, group, declared.policy(Advantages))):
             return f"`{formula.name}` of {formula.file} gives equal rewards an advantage"
     return None
@@ -172,6 +172,11 @@ def test_equal_rewards_give_about_zero(trial: Normalising) -> None:
     case = trial.case
     relevant(not (is_degenerate(case) or is_ragged(case)) and all(len(set(group)) == 1 for group in case.groups))
     # A declared formula may measure a group against the rest of the rollout.
-    relevant(not (trial.declared.own.advantages and any(abs(value) > _ABOUT_ZERO for value in trial.once(_oracle)[0])))
+    relevant(
+        not (
+            trial.declared.objective_file.advantages
+            and any(abs(value) > _ABOUT_ZERO for value in trial.once(_oracle)[0])
+        )
+    )
     got = trial.answer.plain
     _compare(got, [0.0] * len(got), [_ABOUT_ZERO] * len(got), "equal rewards gave advantages that are not about zero")

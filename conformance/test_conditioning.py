@@ -15,10 +15,10 @@ from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, Observation
 from trainconform.contract.policies import Conditioning, Declared
 from trainconform.fixtures.checkpoints.families import diffusion
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, flag, part, relevant
 from trainconform.fixtures.observe.conditioning import LAST_ROW_ALONE, Built
 from trainconform.fixtures.probes.conditioning import FORWARDS, IN_THE_LOOP, INPUTS, mixes_shapes
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Remark, Trial, Violation, flag, part, relevant
 
 Seen = Observation[Rollout]
 Forwarding = Trial[ConditioningCase, Seen]

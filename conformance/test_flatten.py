@@ -9,9 +9,9 @@ from trainconform.contract.cases.pairs import FlattenCase
 from trainconform.contract.data import Pair, Payload, Rollout
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Flatten, Sigmas
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Irrelevant, Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.flatten import PAIRS, identify, origin, rollouts
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Irrelevant, Trial, Violation, flag, relevant
 from trainconform.reference import flatten as oracle
 from trainconform.reference import sigmas
 

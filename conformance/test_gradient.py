@@ -5,9 +5,9 @@ from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.pairs import expected_steps, require_same
 from trainconform.contract.cases.loops import TrainCase
 from trainconform.contract.policies import Gradient
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
 from trainconform.fixtures.probes.gradient import CROSSED, EDGES, GUIDED, LOOP, UNEVEN, Runs
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Remark, Trial, Violation, relevant
 
 Training = Trial[TrainCase, Runs]
 

@@ -11,9 +11,9 @@ from trainconform.contract.cases.loops import TrainCase
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Declared, Guidance
 from trainconform.fixtures.checkpoints.families import diffusion
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, flag, part, relevant
 from trainconform.fixtures.probes.guidance import COMBINED, IN_THE_LOOP, Runs, sides
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Remark, Trial, Violation, flag, part, relevant
 from trainconform.reference import guidance as oracle
 
 Looping = Trial[TrainCase, Runs]

@@ -24,9 +24,9 @@ from trainconform.contract.launches import LaunchSeen
 from trainconform.contract.policies import Declared, Launch
 from trainconform.contract.training import Training
 from trainconform.fixtures.comparisons.outcome import Compared
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Remark, Trial
 
 OfLanguage = Trial[LaunchCase, JobSeen]
 Launched = Trial[LaunchCase, LaunchSeen | JobSeen]
@@ -262,4 +262,4 @@ def test_the_users_own_laws_hold(trial: Trial[LaunchCase, Training]) -> Remark:
 
     Usually the law's own message says what.
     """
-    return own_laws.require_own_laws(trial.declared.own.laws, trial.answer)
+    return own_laws.require_own_laws(trial.declared.objective_file.laws, trial.answer)

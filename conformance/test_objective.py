@@ -11,9 +11,9 @@ from trainconform.contract.cases.objective import ObjectiveCase
 from trainconform.contract.formulas import POLICY
 from trainconform.contract.observation import Update
 from trainconform.contract.policies import Objective
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, holds, part, relevant
 from trainconform.fixtures.probes import objective as probes
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Remark, Trial, Violation, holds, part, relevant
 
 Training = Trial[ObjectiveCase, Update]
 _PLAIN = ["objective.on-policy", "objective.clipping"]
@@ -25,15 +25,15 @@ def _batch(trial: Training) -> Batch:
 
     The trainer's other surrogates and estimators may share the changed code or not, so they may follow either formula.
     """
-    own, update = trial.declared.own, trial.answer
+    own, update = trial.declared.objective_file, trial.answer
     policy_term = own.of_tokens.terms.get(POLICY) if update.recipe.surrogate != "ppo" else None
     advantages = own.of_tokens.advantages if update.recipe.estimator != "grpo" else None
     if policy_term or advantages:
         for left_out in dict.fromkeys(product([policy_term, None], [advantages, None])):
-            batch = Batch(update, replace(trial.declared, own=own.without(*left_out)))
+            batch = Batch(update, replace(trial.declared, objective_file=own.without(*left_out)))
             if holds(partial(require_actor, batch, "")):
                 return batch
-    return Batch(update, replace(trial.declared, own=own.without(policy_term, advantages)))
+    return Batch(update, replace(trial.declared, objective_file=own.without(policy_term, advantages)))
 
 
 def _actor(trial: Training, summary: str) -> Remark:

@@ -8,10 +8,10 @@ from trainconform.conformance.judging import drops
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.cases.samples import PackingCase
 from trainconform.contract.policies import Declared, Packing
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Irrelevant, Remark, Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.packing import PLANS
 from trainconform.fixtures.probes.plans import Plan, Step, picture
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Irrelevant, Remark, Trial, Violation, flag, relevant
 from trainconform.reference import packing as oracle
 from trainconform.reference.objection import Objection
 

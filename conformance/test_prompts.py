@@ -5,10 +5,10 @@ from collections import Counter
 from trainconform.contract.cases.fields import runs
 from trainconform.contract.cases.samples import PromptsCase
 from trainconform.contract.policies import Declared, Prompts
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Irrelevant, Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.layouts import layout
 from trainconform.fixtures.probes.prompts import BAD_REPEATS, BATCHES, LOADER, SHORT_DATA, Batch, Draws, Loaded
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Irrelevant, Trial, Violation, flag, relevant
 from trainconform.reference import prompts as oracle
 from trainconform.reports.figures import Layout
 

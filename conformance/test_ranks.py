@@ -7,11 +7,11 @@ from trainconform.conformance.judging.expected import closest, require_step_coun
 from trainconform.conformance.judging.pairs import ExpectedOfPairs
 from trainconform.contract.cases.loops import RanksCase
 from trainconform.contract.policies import Declared, Ranks, Schedule, Split
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, flag, relevant
 from trainconform.fixtures.observe.ranks import OnRanks
 from trainconform.fixtures.probes.ranks import FSDP, LOCKSTEP
 from trainconform.fixtures.ranks.referee import Deadlock, GroupRun, name_ranks
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Remark, Trial, Violation, flag, relevant
 from trainconform.reference import schedule
 
 Running = Trial[RanksCase, OnRanks]

@@ -2,10 +2,10 @@
 
 from trainconform.contract.cases.pairs import ScheduleCase, ShardedScheduleCase
 from trainconform.contract.policies import Schedule
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Trial, Violation, relevant
 from trainconform.fixtures.probes.layouts import layout
 from trainconform.fixtures.probes.schedule import PLANS, SHARDED_PLANS, Plan
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Trial, Violation, relevant
 from trainconform.reference import schedule as oracle
 from trainconform.reference.objection import Objection
 

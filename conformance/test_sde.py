@@ -10,10 +10,10 @@ from trainconform.contract.data import SdeStep
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Declared, Sde, Sigmas
 from trainconform.fixtures.checkpoints.families.inputs import NUM_TRAIN_TIMESTEPS
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.evidence import Deviation
-from trainconform.fixtures.engine.trial import Remark, Trial, Violation, relevant
 from trainconform.fixtures.probes.sde import MANY_TOKENS, STEPS, Scores, step_of
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.evidence import Deviation
+from trainconform.fixtures.sweeps.trial import Remark, Trial, Violation, relevant
 from trainconform.reference import sde as oracle
 from trainconform.reference import sigmas
 

@@ -6,9 +6,9 @@ from functools import partial
 from trainconform.conformance.judging.tolerance import FP32_EPS
 from trainconform.contract.cases.pairs import SigmasCase
 from trainconform.contract.policies import Sigmas
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.sigmas import TABLES, Table, stored
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Trial, Violation, flag, relevant
 from trainconform.reference import sigmas as oracle
 from trainconform.reference.objection import Objection
 

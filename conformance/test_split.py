@@ -8,10 +8,10 @@ from trainconform.conformance.judging.tolerance import identical
 from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.cases.pairs import SplitCase
 from trainconform.contract.policies import Declared, Split
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Trial, Violation, flag, relevant
 from trainconform.fixtures.probes.layouts import layout
 from trainconform.fixtures.probes.split import SHARDS, Shards, table
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Trial, Violation, flag, relevant
 from trainconform.reference import split as oracle
 from trainconform.reference.objection import Objection
 from trainconform.reports.figures import Layout

@@ -4,9 +4,9 @@ from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.sequences import ExpectedOfSequences, require_steps
 from trainconform.contract.cases.tokens import TokensCase
 from trainconform.contract.policies import Declared, Tokens
-from trainconform.fixtures.engine.checks import law
-from trainconform.fixtures.engine.trial import Remark, Trial, relevant
 from trainconform.fixtures.probes.tokens import MASKED, RANKS, SPLITS, Runs
+from trainconform.fixtures.sweeps.checks import law
+from trainconform.fixtures.sweeps.trial import Remark, Trial, relevant
 from trainconform.reference.tokens import depends_on_split
 
 Training = Trial[TokensCase, Runs]

@@ -11,7 +11,7 @@ from trainconform.contract.data import Rollout
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import MAIN_NETWORK
 from trainconform.contract.policies import Guidance, Sde, Sigmas
-from trainconform.contract.recipe import Dynamics, Objective
+from trainconform.contract.recipe import Dynamics, LossOptions
 from trainconform.objective import ScoredPair
 from trainconform.reference import guidance, sde, sigmas
 from trainconform.reference.families.base import Family
@@ -32,7 +32,7 @@ class Score(NamedTuple):
     std: float
     velocity_slope: float
 
-    def pair(self, old_log_prob: float, advantage: float, options: Objective) -> ScoredPair:
+    def pair(self, old_log_prob: float, advantage: float, options: LossOptions) -> ScoredPair:
         numbers = [old_log_prob, advantage, self.timestep, self.sigma, self.next_sigma, self.std, self.velocity_slope]
         old, advantage_tensor, timestep, sigma, next_sigma, std, slope = self.log_prob.new_tensor(numbers).unbind()
         return ScoredPair(

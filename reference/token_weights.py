@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from trainconform.contract import policies
 from trainconform.contract.formulas import ENTROPY, POLICY, Formula
 from trainconform.contract.lazy import torch
-from trainconform.contract.own import Formulas
+from trainconform.contract.objective_file import Formulas
 from trainconform.contract.token_recipe import TokenRecipe
 from trainconform.objective import ScoredTokens
 from trainconform.reference import advantages as grpo

@@ -8,9 +8,9 @@ from dataclasses import asdict
 from trainconform.contract import policies
 from trainconform.contract.data import Completion
 from trainconform.contract.lazy import torch
-from trainconform.contract.own import Formulas
+from trainconform.contract.objective_file import Formulas
 from trainconform.contract.policies import Tokens
-from trainconform.contract.recipe import Objective
+from trainconform.contract.recipe import LossOptions
 from trainconform.contract.token_recipe import TokenRecipe
 from trainconform.objective import ScoredTokens
 from trainconform.reference.families import causal
@@ -18,7 +18,7 @@ from trainconform.reference.model import Model
 from trainconform.reference.objectives import tokens
 
 
-def scored(model: Model, completion: Completion, objective: Objective) -> ScoredTokens:
+def scored(model: Model, completion: Completion, objective: LossOptions) -> ScoredTokens:
     """The tokens that are not masked. The sampler stands in for the reference model, of which there is none here."""
     distribution = causal.distribution(model, completion.prompt, completion.tokens, 1.0)
     log_prob, mask = causal.chosen(distribution, completion.tokens)[completion.mask], completion.mask
@@ -27,7 +27,7 @@ def scored(model: Model, completion: Completion, objective: Objective) -> Scored
     return ScoredTokens(log_prob, old, old, advantage, ones, options, policies.Objective(), distribution[mask])
 
 
-def summed_loss(model: Model, completion: Completion, objective: Objective, formulas: Formulas) -> torch.Tensor:
+def summed_loss(model: Model, completion: Completion, objective: LossOptions, formulas: Formulas) -> torch.Tensor:
     return torch.stack(list(tokens.losses(scored(model, completion, objective), formulas).values())).sum()
 
 

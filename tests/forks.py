@@ -10,8 +10,8 @@ from tests.honest.adapter import Honest
 from trainconform import policies
 from trainconform.adapters import Reference
 from trainconform.conformance import all_laws
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
 
 OF_LANGUAGE_JOBS = {f"launch.{law}" for law in ("prompt", "same-tokens", "rewards", "reference", "update")}
 # The one needs --against, and the other a file of the user's. Each has a file of tests, with faults that it rejects.

@@ -3,21 +3,21 @@
 from dataclasses import replace
 
 from trainconform.contract.cases.launch import LaunchCase
-from trainconform.fixtures.comparisons.runs import Manner
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.comparisons.runs import Conditions
 from trainconform.fixtures.jobs import finding
 from trainconform.fixtures.probes.launch.preparing import command_of, runs_of
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
 
 
-def recordings(adapter, launch, edits, manner=Manner(0), **options):  # noqa: B008
+def recordings(adapter, launch, edits, conditions=Conditions(0), **options):  # noqa: B008
     """Gives the recording of the job as it is, and then one after each (file, old, new), which is taken back again."""
     found = []
 
     def record(setup):
         (named,) = finding.named([launch], adapter.source)
-        found.append(runs_of(setup, command_of(setup, named, set()), LaunchCase(launch), set()).record(manner))
+        found.append(runs_of(setup, command_of(setup, named, set()), LaunchCase(launch), set()).record(conditions))
 
     def sweep(setup, *_):
         record(setup)
@@ -29,6 +29,6 @@ def recordings(adapter, launch, edits, manner=Manner(0), **options):  # noqa: B0
             file.write_text(text, encoding="utf-8")
 
     examination = Examination(adapter, Options(may_fork=True, timeout=400, **options))
-    error = examination.sweep(replace(LAUNCHES, own_sweep=sweep), "cpu").error
+    error = examination.sweep(replace(LAUNCHES, custom_sweep=sweep), "cpu").error
     assert not error, error
     return found

@@ -15,7 +15,7 @@ def test_no_law_case_or_tolerance_knows_a_trainer():
         "fixtures/probes",
         "fixtures/checkpoints",
         "fixtures/observe",
-        "fixtures/engine",
+        "fixtures/sweeps",
     )
     folders += "fixtures/jobs", "fixtures/taps", "fixtures/samplers"
     for file in (file for folder in folders for file in (ROOT / folder).rglob("*.py")):

@@ -15,12 +15,12 @@ from trainconform.contract.cases.objective import ObjectiveCase
 from trainconform.contract.cases.pairs import FlattenCase, ScheduleCase, ShardedScheduleCase, SigmasCase, SplitCase
 from trainconform.contract.cases.samples import AdvantagesCase, PackingCase, PromptsCase
 from trainconform.contract.cases.tokens import SequenceSpec, TokensCase
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Kept, Setup, modes
-from trainconform.fixtures.engine.watcher import Watcher
 from trainconform.fixtures.observe.ranks import train_case
 from trainconform.fixtures.probes.gradient import CROSSED
 from trainconform.fixtures.probes.ranks import FSDP, LOCKSTEP
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Setup, SharedValues, modes
+from trainconform.fixtures.sweeps.watcher import Watcher
 from trainconform.policies import Gradient, Guidance, Schedule, Sigmas
 
 EXAMPLES = [
@@ -109,7 +109,7 @@ def asked(probe, declared):
     """The features of each chosen case that the trainer is really given."""
     examination = Examination(Honest(declared))
     host, options = examination.host, examination.options
-    setup = Setup(host, options, probe, modes(host, probe.contract, options)[0], "cpu", Kept(), Watcher())
+    setup = Setup(host, options, probe, modes(host, probe.contract, options)[0], "cpu", SharedValues(), Watcher())
     cases = filter(setup.admits, probe.cases(setup).worked)
     return [features_of(case if probe is CROSSED else train_case(setup, case)) for case in cases]
 

@@ -8,9 +8,9 @@ from trainconform import PromptsCase
 from trainconform.conformance import all_laws
 from trainconform.contract.cases.samples import AdvantagesCase
 from trainconform.contract.policies import Launch, alternatives, choices
-from trainconform.fixtures.engine.examination import Examination
 from trainconform.fixtures.probes.advantages import GROUPS
 from trainconform.fixtures.probes.prompts import BATCHES
+from trainconform.fixtures.sweeps.examination import Examination
 from trainconform.policies import Advantages, Gradient, Guidance, Prompts, Ranks, Schedule, Sde, Sigmas, Split
 
 REACHED = (

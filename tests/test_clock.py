@@ -12,10 +12,10 @@ import pytest
 
 from tests.commands import FAST, FORK, trainconform
 from tests.forks import PACKAGE, write_fork
-from trainconform.fixtures.engine.asking import OutOfTime, at_most
-from trainconform.fixtures.engine.results import Sweep
 from trainconform.fixtures.hosting.clock import seconds_if_idle, wait_at_most
 from trainconform.fixtures.hosting.code import TrainerCode
+from trainconform.fixtures.sweeps.asking import OutOfTime, at_most
+from trainconform.fixtures.sweeps.results import Sweep
 from trainconform.runner.journal import Journal
 from trainconform.runner.watchdog import Announcer
 

@@ -153,7 +153,7 @@ def test_a_project_that_only_depends_on_trl_is_compared(project):
 def test_changes_of_a_language_job_are_told_in_its_terms(project):
     from tests.recordings import recordings
     from trainconform.fixtures.adapters.job import Job
-    from trainconform.fixtures.comparisons.runs import parting_of_recordings
+    from trainconform.fixtures.comparisons.runs import difference_of_recordings
 
     changes = {
         "the end token is no longer trained": ("train.py", "(variants, name,", '(variants, "EndTokenMasked",'),
@@ -167,4 +167,4 @@ def test_changes_of_a_language_job_are_told_in_its_terms(project):
     was, *edited = recordings(Job(project), "train.py GRPOTrainer lora=8", changes.values())
     assert all(step.clipped_by < 1 for step in was.exact.steps)
     for words, now in zip(changes, edited, strict=True):
-        assert words in parting_of_recordings(was, now).summary
+        assert words in difference_of_recordings(was, now).summary

@@ -13,13 +13,13 @@ from tests.test_language_model_adapters import edited, only
 from trainconform import CannotRun
 from trainconform.adapters import Reference, Verl
 from trainconform.conformance import all_laws
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.hosting.host import Host
 from trainconform.fixtures.hosting.optimizer import whole
 from trainconform.fixtures.hosting.rehosting import Rehosted
 from trainconform.fixtures.ranks.placement import Placement
 from trainconform.fixtures.ranks.processes import RankProcesses
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
 
 # A law for each way in which a model is driven in this process.
 PLACED = "conditioning.batch-size", "guidance.joint-order", "gradient.bf16", "tokens.oracle", "objective.critic"

@@ -5,8 +5,8 @@ import pytest
 from tests.broken import all_faults
 from tests.forks import PACKAGE, Fork, examine, honest_fork, with_outcome, write_fork
 from trainconform.conformance import all_laws
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
 from trainconform.policies import Packing
 
 CONSTANT = "_CLIP_RANGE = 0.2\n"

@@ -11,10 +11,10 @@ from tests.commands import FORK, assert_usage_error, marked_processes, trainconf
 from tests.forks import OF_LANGUAGE_JOBS, ONLY_ON_REQUEST, Fork, edited_example, examine, with_outcome, write_fork
 from trainconform.conformance import all_laws
 from trainconform.contract.trace import storage
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.hosting.scripts import import_file
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
 from trainconform.runner.journal import Order
 from trainconform.runner.survey import survey_in_child
 from trainconform.runner.target import Target

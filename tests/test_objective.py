@@ -16,7 +16,7 @@ from trainconform.conformance.judging.update import ExpectedOfActor, require_act
 from trainconform.contract.cases.objective import ObjectiveCase, go_together
 from trainconform.contract.policies import Declared
 from trainconform.contract.token_recipe import OPTIONS, TokenRecipe
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.objective import ScoredTokens
 from trainconform.reference import corrections, estimators
 from trainconform.reference.estimators import Episode
@@ -183,7 +183,7 @@ def test_an_option_that_is_not_offered_is_never_asked_for_and_its_law_says_so():
 
 def test_every_pair_of_options_that_can_meet_does(monkeypatch):
     cases = []
-    monkeypatch.setattr("trainconform.fixtures.engine.sweep.ModeSweep._try", lambda self, own: cases.extend(own) or 0)
+    monkeypatch.setattr("trainconform.fixtures.sweeps.sweep.ModeSweep._try", lambda self, own: cases.extend(own) or 0)
     examine(Reference(), "objective.features", effort="standard")
     met = {pair for case in cases for pair in combinations(case.options, 2)}
     # A case that names no aggregation has the usual one.

@@ -9,9 +9,9 @@ from tests.test_language_model_adapters import installed
 from trainconform.conformance import all_laws
 from trainconform.contract.trace import storage
 from trainconform.fixtures.adapters.job import Job
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
 from trainconform.runner.settings import settings_in
 
 EXAMPLE = ROOT / "examples/grpo_loop"

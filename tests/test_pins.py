@@ -10,13 +10,13 @@ from trainconform.conformance import all_laws
 from trainconform.contract.cases.loops import TrainCase, usual_samples
 from trainconform.contract.recipe import Recipe
 from trainconform.contract.scenario import Scenario
-from trainconform.fixtures.engine.evidence import Deviation
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
-from trainconform.fixtures.engine.results import Known, conclude
-from trainconform.fixtures.engine.trial import Violation
-from trainconform.fixtures.engine.ways import Results
 from trainconform.fixtures.jobs.diffusion import planning
+from trainconform.fixtures.sweeps.evidence import Deviation
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.pins import Results
+from trainconform.fixtures.sweeps.probe import Options
+from trainconform.fixtures.sweeps.results import Known, conclude
+from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.runner.known import apply_known_failures
 
 
@@ -116,6 +116,6 @@ def test_an_error_at_the_tolerance_may_come_and_go_and_a_large_one_drowns_no_oth
             found.add(case, [Violation("wrong", evidence=Deviation(size * direction, 1e-5))])
         return found
 
-    assert results(0.01, 1.1e-5).news(str(results(0.01))) is None
-    assert results(0.01).news(str(results(0.01, 1.1e-5))) is None
-    assert results(1e6, 0.5).news(str(results(1e6, 0.1)))
+    assert results(0.01, 1.1e-5).unlike_the_known(str(results(0.01))) is None
+    assert results(0.01).unlike_the_known(str(results(0.01, 1.1e-5))) is None
+    assert results(1e6, 0.5).unlike_the_known(str(results(1e6, 0.1)))

@@ -14,9 +14,9 @@ from tests.commands import FORK, trainconform
 from tests.forks import PACKAGE, Fork, examine, write_fork
 from trainconform.conformance import all_laws
 from trainconform.contract.cases.loops import RanksCase
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.probes.ranks import FSDP, LOCKSTEP
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
 
 EXTRA_MICRO_BATCH = all_faults()["an extra micro-batch on the last rank"].edits
 AT = rf"at {PACKAGE}/loop\.py:\d+"

@@ -10,8 +10,8 @@ from tests.forks import examine, with_outcome
 from trainconform.adapters import DanceGrpo, FastVideo, FlowFactory, FlowGrpo, Miles, MilesDiffusion, Slime
 from trainconform.conformance import all_laws
 from trainconform.contract.policies import CONTRACTS
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
 from trainconform.runner.settings import settings_in
 
 MILES_WARNINGS = {

@@ -8,9 +8,9 @@ from tests.commands import ROOT, trainconform
 from tests.forks import Fork, write_fork
 from trainconform.adapters import Reference
 from trainconform.conformance import all_laws
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
-from trainconform.fixtures.engine.shrink import codec
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
+from trainconform.fixtures.sweeps.shrink import codec
 from trainconform.runner.files import read_case
 
 STORED = ROOT / "tests/stored/v1"

@@ -2,7 +2,7 @@ import sys
 
 from hypothesis import strategies as st
 
-from trainconform.fixtures.engine.search import draw
+from trainconform.fixtures.sweeps.search import draw
 
 
 def test_draws_do_not_depend_on_what_was_imported(tmp_path, monkeypatch):

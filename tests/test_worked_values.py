@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from trainconform import SdeStep, policies
-from trainconform.contract.own import Formulas
-from trainconform.contract.recipe import Objective
+from trainconform.contract.objective_file import Formulas
+from trainconform.contract.recipe import LossOptions
 from trainconform.fixtures.probes.packing_cases import by_rollout_sizes
 from trainconform.reference import advantages, guidance, packing, sde, split
 from trainconform.reference.gradient import Score
@@ -66,14 +66,14 @@ def scored(log_prob):
 )
 def test_the_slope_of_the_clipped_loss(advantage, slopes):
     log_prob = torch.tensor([0.5, 0.9, 1.1, 2.0]).log().requires_grad_()
-    pair = scored(log_prob).pair(0.0, advantage, Objective(clip_range=0.2, advantage_limit=5))
+    pair = scored(log_prob).pair(0.0, advantage, LossOptions(clip_range=0.2, advantage_limit=5))
     pairs.loss(pair, Formulas()).sum().backward()
     assert log_prob.grad.tolist() == pytest.approx(slopes)
 
 
 @pytest.mark.parametrize(("variance", "kl"), [("step", 0.5), ("rate", 0.125)])
 def test_the_kl_term_adds_to_the_policy_term(variance, kl):
-    pair = scored(torch.tensor(0.0)).pair(0.0, 2.0, Objective(kl_beta=0.1, kl_variance=variance))
+    pair = scored(torch.tensor(0.0)).pair(0.0, 2.0, LossOptions(kl_beta=0.1, kl_variance=variance))
     assert pairs.loss(pair, Formulas(), ["KL"]).item() == pytest.approx(kl)
     assert pairs.loss(pair, Formulas()).item() == pytest.approx(kl - 2)
 

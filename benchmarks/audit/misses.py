@@ -22,10 +22,10 @@ from benchmarks.audit.mutants import mutants
 from benchmarks.audit.targets import TARGETS
 from tests.forks import examine, with_outcome, write_fork
 from trainconform.conformance import all_laws
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
-from trainconform.fixtures.engine.watcher import Watcher
 from trainconform.fixtures.hosting.host import Host
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
+from trainconform.fixtures.sweeps.watcher import Watcher
 
 _HUNG_AFTER = 20
 _MEMORY_LIMIT = 8 * 2**30

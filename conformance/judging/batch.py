@@ -39,7 +39,7 @@ def _with_rows_apart(update: Update) -> Update:
 class Batch:
     def __init__(self, update: Update, declared: policies.Declared) -> None:
         self.update, self.recipe, self.policy = update, update.recipe, declared.policy(policies.Objective)
-        self.formulas, samples = declared.own.of_tokens, update.actor.samples
+        self.formulas, samples = declared.objective_file.of_tokens, update.actor.samples
         self.unmasked = [[at for at, kept in enumerate(own.mask) if kept] for own in samples]
         self._sampled = [[own.log_probs[at] for at in row] for own, row in zip(samples, self.unmasked, strict=True)]
         self._old = self._sampled if self.recipe.old_log_probs == "sampled" else self._log_probs(update.actor.weights)

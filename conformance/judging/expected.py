@@ -10,8 +10,8 @@ from typing import Any
 from trainconform.conformance.judging import tolerance
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation, Step
-from trainconform.fixtures.engine.evidence import Deviation
-from trainconform.fixtures.engine.trial import Remark, Violation, flag, relevant
+from trainconform.fixtures.sweeps.evidence import Deviation
+from trainconform.fixtures.sweeps.trial import Remark, Violation, flag, relevant
 from trainconform.reports.figures import Figure
 
 

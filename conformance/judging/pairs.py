@@ -15,11 +15,11 @@ from trainconform.contract.formulas import POLICY
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation, pairs_of
 from trainconform.contract.policies import Declared, Gradient
-from trainconform.contract.recipe import Objective
+from trainconform.contract.recipe import LossOptions
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import dtype_of
-from trainconform.fixtures.engine.trial import Remark, Violation, flag, part, relevant
+from trainconform.fixtures.sweeps.trial import Remark, Violation, flag, part, relevant
 from trainconform.objective import ScoredPair
 from trainconform.reference import guidance
 from trainconform.reference.gradient import Scorer
@@ -36,13 +36,13 @@ class ExpectedOfPairs(Expected):
     def __init__(self, seen: Observation[Rollout], number: int, members: Sequence[int], declared: Declared) -> None:
         """`members` are the numbers of the pairs that the step is to train on."""
         super().__init__(seen, number)
-        self.members, self._objective = members, seen.recipe.part(Objective)
+        self.members, self._objective = members, seen.recipe.part(LossOptions)
         self._pairs = [oracle.TrainPair.of(*pair) for pair in pairs_of(seen.samples)]
         self._exactly, self._rounding = (
             oracle.scorer(seen.recipe, declared, self.step.weights, dtype, seen.device)
             for dtype in (torch.float64, dtype_of(seen.recipe.precision))
         )
-        self._formulas = declared.own.of_pairs
+        self._formulas = declared.objective_file.of_pairs
         self._edges = self._find_edges()
         self._sides = {number: self._scored(self._exactly, number).log_ratio.item() for number in self._edges}
         """For each pair on an edge, the log-ratio at which the oracle holds it."""

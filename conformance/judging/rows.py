@@ -13,7 +13,7 @@ from trainconform.contract.observation import Forward, Observation, digest, pair
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import Given
-from trainconform.fixtures.engine.trial import Violation, flag
+from trainconform.fixtures.sweeps.trial import Violation, flag
 from trainconform.reference import conditioning
 from trainconform.reference.model import Model
 from trainconform.reports.figures import Masks

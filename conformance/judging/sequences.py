@@ -10,9 +10,9 @@ from trainconform.contract.data import Completion
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation
 from trainconform.contract.policies import Declared, Tokens
-from trainconform.contract.recipe import Objective
+from trainconform.contract.recipe import LossOptions
 from trainconform.fixtures import oracle
-from trainconform.fixtures.engine.trial import Violation, flag
+from trainconform.fixtures.sweeps.trial import Violation, flag
 from trainconform.reference.tokens import divisor
 from trainconform.reports.figures import Figure
 
@@ -37,12 +37,15 @@ class ExpectedOfSequences(Expected):
 
     def __init__(self, seen: Observation[Completion], number: int, declared: Declared) -> None:
         super().__init__(seen, number)
-        self._policy, self._formulas = declared.policy(Tokens), declared.own.of_tokens
+        self._policy, self._formulas = declared.policy(Tokens), declared.objective_file.of_tokens
 
     def _shares(self, dtype: torch.dtype) -> dict[int, torch.Tensor]:
         """What each sequence adds to the step."""
         seen, counts = self.seen, [sum(completion.mask) for completion in self.seen.samples]
-        model, objective = oracle.model(seen.recipe, self.step.weights, dtype, seen.device), seen.recipe.part(Objective)
+        model, objective = (
+            oracle.model(seen.recipe, self.step.weights, dtype, seen.device),
+            seen.recipe.part(LossOptions),
+        )
         # A forward may be differentiated more than once.
         batches = dict.fromkeys(tuple(row for row in own.rows if row is not None) for own in self.step.forwards)
         return {

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainconform.contract.lazy import torch
-from trainconform.fixtures.engine.evidence import Deviation
-from trainconform.fixtures.engine.trial import Remark, Violation
+from trainconform.fixtures.sweeps.evidence import Deviation
+from trainconform.fixtures.sweeps.trial import Remark, Violation
 from trainconform.reports.figures import Accuracy, Figure
 
 FP32_EPS = 2.0**-23

@@ -15,7 +15,7 @@ from trainconform.contract.data import Completion
 from trainconform.contract.formulas import ENTROPY, KL, POLICY
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation
-from trainconform.fixtures.engine.trial import Remark, part
+from trainconform.fixtures.sweeps.trial import Remark, part
 from trainconform.objective import ScoredTokens
 from trainconform.reference.families import causal
 from trainconform.reference.model import Model

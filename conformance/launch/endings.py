@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from trainconform.contract.launches import Stuck
 from trainconform.contract.raised import Raised
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.reports.figures import Collectives, Timeline
 
 

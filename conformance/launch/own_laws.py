@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainconform.contract.errors import CannotRun
 from trainconform.contract.training import Training
-from trainconform.fixtures.engine.trial import NotReached, Remark, Violation, flag
+from trainconform.fixtures.sweeps.trial import NotReached, Remark, Violation, flag
 
 OwnLaw = Callable[[Training], object]
 

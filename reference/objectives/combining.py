@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from trainconform.contract.formulas import Formula
 from trainconform.contract.lazy import torch
-from trainconform.contract.own import Formulas
+from trainconform.contract.objective_file import Formulas
 from trainconform.reference.objectives.calling import Sample, declared_term, declared_weight
 
 

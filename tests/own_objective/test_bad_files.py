@@ -10,7 +10,7 @@ from tests.forks import examine
 from tests.own_objective import BY_TIMESTEP, MEDIAN, declared
 from trainconform.adapters import Reference
 from trainconform.contract.errors import BadFormula
-from trainconform.fixtures.engine.own_file import load_own
+from trainconform.fixtures.sweeps.objective_file import load_objective_file
 
 UNUSABLE = {
     "def broken(:\n": "objective.py:3: the file does not import: SyntaxError",
@@ -55,16 +55,16 @@ def test_a_formula_that_fails_is_an_error(text, law, words, tmp_path):
 
 def test_laws_are_collected_and_the_file_is_loaded_once_and_survives_pickling(tmp_path):
     path = declared(tmp_path, BY_TIMESTEP, '@law\ndef mine(trace):\n    """It holds."""\n')
-    own = load_own(path)
+    own = load_objective_file(path)
     assert [(law.__name__, law.__doc__, law.__code__.co_firstlineno) for law in own.laws] == [("mine", "It holds.", 7)]
-    assert pickle.loads(pickle.dumps(own)) is own is load_own(path)
-    assert own.of_pairs and not own.of_tokens and not load_own(None).laws
+    assert pickle.loads(pickle.dumps(own)) is own is load_objective_file(path)
+    assert own.of_pairs and not own.of_tokens and not load_objective_file(None).laws
     assert list(tmp_path.iterdir()) == [tmp_path / "objective.py"]
 
 
 def test_a_file_that_cannot_be_used_does_not_pass_for_one_without_laws(tmp_path):
     with pytest.raises(BadFormula, match="does not import"):
-        _ = load_own(declared(tmp_path, "@law\ndef mine(trace): ...\n1 / 0\n")).laws
+        _ = load_objective_file(declared(tmp_path, "@law\ndef mine(trace): ...\n1 / 0\n")).laws
 
 
 def test_the_examples_of_the_manual_load(tmp_path):
@@ -72,4 +72,4 @@ def test_the_examples_of_the_manual_load(tmp_path):
     assert examples
     for number, example in enumerate(examples):
         (file := tmp_path / f"example{number}.py").write_text(example, encoding="utf-8")
-        assert not load_own(str(file)).problem
+        assert not load_objective_file(str(file)).problem

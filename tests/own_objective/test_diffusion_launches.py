@@ -10,10 +10,10 @@ from tests.forks import Fork, edit_fork, write_fork
 from tests.own_objective import BY_TIMESTEP, MEDIAN, declared, edit, named_in_the_settings
 from tests.own_objective.test_seams import PPO, TO_THE_MEDIAN
 from trainconform.conformance import all_laws
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.probe import Options
 from trainconform.fixtures.jobs.diffusion import reading
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Options
 
 TERMS = """
 @term("policy")

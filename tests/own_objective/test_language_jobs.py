@@ -14,11 +14,11 @@ from trainconform.conformance.launch.language import gradient, rewards, tokens
 from trainconform.contract.errors import BadFormula
 from trainconform.contract.trace.language import OptionRead
 from trainconform.fixtures.adapters.job import Job
-from trainconform.fixtures.engine.examination import Examination
-from trainconform.fixtures.engine.own_file import load_own
-from trainconform.fixtures.engine.probe import Options
-from trainconform.fixtures.engine.trial import NotCovered, Violation, gathering
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.objective_file import load_objective_file
+from trainconform.fixtures.sweeps.probe import Options
+from trainconform.fixtures.sweeps.trial import NotCovered, Violation, gathering
 from trainconform.runner.settings import settings_in
 
 # Every sample but a group's best is pushed down, and the first token of each has no weight.
@@ -66,7 +66,10 @@ def judged(project, launch, formulas):
 
 
 def under(seen, folder, formulas):
-    return replace(seen, declared=replace(seen.declared, own=load_own(formulas and declared(folder, formulas))))
+    return replace(
+        seen,
+        declared=replace(seen.declared, objective_file=load_objective_file(formulas and declared(folder, formulas))),
+    )
 
 
 def judged_loop(folder, *mistakes):

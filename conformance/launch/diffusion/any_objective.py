@@ -25,7 +25,7 @@ from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.diffusion.labels import prompt_in
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import dtype_of
-from trainconform.fixtures.engine.trial import Violation, flag
+from trainconform.fixtures.sweeps.trial import Violation, flag
 from trainconform.reference.gradient import Scorer
 
 STRANGE_ROWS = "some trained rows", "they are neither latents of a rollout nor its samples under noise that torch drew"

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.launches import Held, LaunchSeen, RunSeen
 from trainconform.contract.lazy import torch
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.reference.update import scheduled_rate
 
 # How far an average may be from a mixture of the weights, as a share of how far those have come.

@@ -6,7 +6,7 @@ from trainconform.conformance.launch.diffusion.rounds import stopped_early, with
 from trainconform.conformance.launch.endings import death
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.launches import LaunchSeen
-from trainconform.fixtures.engine.trial import Violation, flag
+from trainconform.fixtures.sweeps.trial import Violation, flag
 
 
 def require_an_end(seen: LaunchSeen) -> None:

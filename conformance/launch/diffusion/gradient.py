@@ -17,13 +17,13 @@ from trainconform.contract.data import Rollout
 from trainconform.contract.formulas import POLICY, Formula
 from trainconform.contract.launches import RunSeen, Update
 from trainconform.contract.lazy import torch
+from trainconform.contract.objective_file import Formulas
 from trainconform.contract.observation import Observation, Step, Weights, pairs_of
-from trainconform.contract.own import Formulas
 from trainconform.contract.policies import Launch
 from trainconform.contract.recipe import Recipe
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families.base import dtype_of
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.objective import ScoredPair
 from trainconform.reference.gradient import Score
 from trainconform.reference.objectives import pairs
@@ -116,7 +116,7 @@ class ExpectedInLaunch(Expected):
             _Oracle(seen, self.step.weights, self._members, run, dtype)
             for dtype in (torch.float64, dtype_of(seen.recipe.precision))
         )
-        self._formulas = declared.own.of_pairs
+        self._formulas = declared.objective_file.of_pairs
         self._scored = {number: self._exactly.scored(number, self._recipe) for number in self._members}
         self._edges = {number: edge for number in self._members if (edge := self._edge_near(number))}
         self._sides = {number: self._scored[number].log_ratio.item() for number in self._edges}

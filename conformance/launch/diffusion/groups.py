@@ -8,7 +8,7 @@ from collections import Counter
 from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen
 from trainconform.contract.policies import Launch
-from trainconform.fixtures.engine.trial import Violation, flag
+from trainconform.fixtures.sweeps.trial import Violation, flag
 
 
 def require_whole_groups(seen: LaunchSeen, run: RunSeen, rollout: Round) -> None:

@@ -31,7 +31,7 @@ from trainconform.contract.launches import LaunchSeen, Round, RunSeen
 from trainconform.contract.observation import MAIN_NETWORK
 from trainconform.contract.policies import Launch
 from trainconform.contract.recipe import ANOTHER_NETWORK
-from trainconform.fixtures.engine.trial import NotCovered, NotReached, Remark, Violation, flag, part
+from trainconform.fixtures.sweeps.trial import NotCovered, NotReached, Remark, Violation, flag, part
 from trainconform.reference.model import merged
 
 # The summaries for what `require_options` checks and no single option sets.
@@ -221,7 +221,7 @@ def require_first_ratios(seen: LaunchSeen) -> Remark:
 
 def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) -> None:
     blame = FirstForwards(run, rollout, number).first_difference() or violation.blame
-    violation.blame = with_how_to_declare(blame, run.declared.own)
+    violation.blame = with_how_to_declare(blame, run.declared.objective_file)
     violation.line = rollout.updates[number].line
     violation.figures = [*violation.figures, pairs.picture(rollout, number)]
 
@@ -234,7 +234,7 @@ def require_gradients(seen: LaunchSeen) -> Remark:
         raise NotCovered({"the gradient": f"there is no oracle for {seen.exact.recipe.algorithm}"})
     remarks, before = [], None
     unjudged = dict.fromkeys(switched_on(seen.exact.recipe), MOVES_NOTHING)
-    idle = [formula for formula in seen.exact.declared.own.of_pairs if formula.terms]
+    idle = [formula for formula in seen.exact.declared.objective_file.of_pairs if formula.terms]
     native_gradient = f"the gradient in {seen.native.recipe.precision}"
     unjudged[native_gradient] = (
         "on the tiny model rounding drowns it, or a loss scaler skipped every step; fp32 was judged"

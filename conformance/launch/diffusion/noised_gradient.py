@@ -22,7 +22,7 @@ from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Step, Weights
 from trainconform.contract.recipe import Recipe
 from trainconform.fixtures import oracle
-from trainconform.fixtures.engine.trial import NotCovered, NotReached, Remark, Violation, part
+from trainconform.fixtures.sweeps.trial import NotCovered, NotReached, Remark, Violation, part
 from trainconform.objective import NoisedSample
 from trainconform.reference.gradient import Scorer
 from trainconform.reference.objectives import noised
@@ -105,7 +105,7 @@ class _Oracle:
                 averaged = self._velocities(self._scorer_on(ema))
             samples = [one._replace(ema_velocity=velocity) for one, velocity in zip(samples, averaged, strict=True)]
         partners = (None if other is None else samples[other] for other in _partners(self._rows))
-        formulas = self._run.declared.own.of_noised_samples
+        formulas = self._run.declared.objective_file.of_noised_samples
         losses = [
             noised.loss(sample._replace(partner=partner), recipe, formulas)
             for sample, partner in zip(samples, partners, strict=True)
@@ -164,7 +164,7 @@ def _has_a_tie(run: RunSeen, rows: Sequence[Row]) -> bool:
 
 
 def has_an_oracle(run: RunSeen) -> bool:
-    return run.recipe.algorithm in noised.POLICY_TERMS or POLICY in run.declared.own.of_noised_samples.terms
+    return run.recipe.algorithm in noised.POLICY_TERMS or POLICY in run.declared.objective_file.of_noised_samples.terms
 
 
 def require_gradients(seen: LaunchSeen) -> Remark:
@@ -223,7 +223,7 @@ def _violation(
     factor = float(got @ exact / exact.square().sum())
     if tolerance.compare(got, *expected, against=factor * exact).holds:
         causes.append(f"it is {factor:.3g} times the right one")
-    blame = with_how_to_declare(next(iter(causes), ""), seen.exact.declared.own)
+    blame = with_how_to_declare(next(iter(causes), ""), seen.exact.declared.objective_file)
     summary = f"the gradient is not the oracle's, in step {number}"
     violation = comparison.violation(summary, blame, drift=tolerance.DRIFTS["fp32"])
     violation.line = rollout.updates[number].line

@@ -15,7 +15,7 @@ from trainconform.contract.observation import Forward, pairs_of
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import dtype_of
-from trainconform.fixtures.engine.trial import Violation, flag
+from trainconform.fixtures.sweeps.trial import Violation, flag
 from trainconform.reference import sde
 from trainconform.reference.gradient import Scorer
 

@@ -15,7 +15,7 @@ from trainconform.contract.observation import Line, Step
 from trainconform.contract.policies import Sde
 from trainconform.contract.recipe import Dynamics, Recipe, Sampling
 from trainconform.fixtures.checkpoints.families.base import dtype_of
-from trainconform.fixtures.engine.evidence import Deviation
+from trainconform.fixtures.sweeps.evidence import Deviation
 from trainconform.reference.model import merged, without_lora
 from trainconform.reference.update import AdamW
 

@@ -17,8 +17,8 @@ from trainconform.contract.recipe import ANOTHER_NETWORK
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import dtype_of
-from trainconform.fixtures.engine.evidence import Deviation
-from trainconform.fixtures.engine.trial import Violation, flag
+from trainconform.fixtures.sweeps.evidence import Deviation
+from trainconform.fixtures.sweeps.trial import Violation, flag
 from trainconform.reference import sde
 from trainconform.reference.gradient import Scorer
 

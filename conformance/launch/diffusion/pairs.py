@@ -12,8 +12,8 @@ from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen
 from trainconform.contract.observation import Line, Step, pairs_of
 from trainconform.contract.policies import Launch
-from trainconform.fixtures.engine.trial import Violation, flag, part
 from trainconform.fixtures.probes.layouts import layout
+from trainconform.fixtures.sweeps.trial import Violation, flag, part
 from trainconform.reports.figures import Layout
 
 

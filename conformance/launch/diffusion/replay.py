@@ -9,7 +9,7 @@ from trainconform.contract.observation import Forward, Step, Weights
 from trainconform.fixtures import oracle
 from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import dtype_of
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.reference.model import Model
 from trainconform.reference.update import clipped_by_norm
 

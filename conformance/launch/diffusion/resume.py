@@ -9,7 +9,7 @@ from trainconform.conformance.launch.diffusion import options
 from trainconform.conformance.launch.diffusion.weights import furthest_weight
 from trainconform.contract.cases.fields import runs
 from trainconform.contract.launches import Round, RunSeen
-from trainconform.fixtures.engine.trial import Violation, flag, part
+from trainconform.fixtures.sweeps.trial import Violation, flag, part
 
 _SAME_GRADIENT = tolerance.Margin(multiple=1, floor=1e-3)
 

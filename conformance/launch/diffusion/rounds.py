@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen
-from trainconform.fixtures.engine.trial import NotReached, Violation, part
 from trainconform.fixtures.probes.launch.paths import Stage, path_of
+from trainconform.fixtures.sweeps.trial import NotReached, Violation, part
 
 
 def stopped_early(run: RunSeen) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.launches import RunSeen
 from trainconform.contract.lazy import torch
-from trainconform.fixtures.engine.trial import NotCovered, Violation
+from trainconform.fixtures.sweeps.trial import NotCovered, Violation
 
 # A checkpoint may be written in bf16, which moves a weight by at most this share of itself.
 _ROUNDING = 2**-8

@@ -42,7 +42,7 @@ def groups(run: RunSeen, samples: Iterable[Rollout]) -> list[list[int]]:
 def with_advantages(run: RunSeen, rollout: Round) -> Observation[Rollout]:
     """Gives the rollout's observation with the advantages that the oracle computes from its rewards."""
     samples, policy = list(rollout.seen.samples), run.declared.policy(Advantages)
-    batch, formula = [sample.reward for sample in samples], run.declared.own.of_pairs.advantages
+    batch, formula = [sample.reward for sample in samples], run.declared.objective_file.of_pairs.advantages
     for group in groups(run, samples):
         rewards = [batch[number] for number in group]
         if formula:

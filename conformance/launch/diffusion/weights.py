@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trainconform.conformance.judging import tolerance
 from trainconform.contract.lazy import torch
 from trainconform.contract.recipe import Precision
-from trainconform.fixtures.engine.evidence import Deviation
+from trainconform.fixtures.sweeps.evidence import Deviation
 
 # The tolerance, as a share of a tensor's largest value. Weights may be sent, and LoRA merged, in the forward's dtype.
 _ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 2e-2}

@@ -7,15 +7,15 @@ from itertools import groupby
 from trainconform.contract import policies
 from trainconform.contract.language_job import JobRun
 from trainconform.contract.lazy import torch
-from trainconform.fixtures.engine.trial import Violation
-from trainconform.fixtures.jobs.language.expected import Objective, episode_of
+from trainconform.fixtures.jobs.language.expected import TokenObjective, episode_of
+from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.reference import estimators, token_weights
 from trainconform.reference.objectives.tokens import value
 
 _TOLERANCE = 2e-3
 
 
-def require_the_critics_gradient(run: JobRun, objective: Objective) -> None:
+def require_the_critics_gradient(run: JobRun, objective: TokenObjective) -> None:
     recipe, terms = objective.recipe, objective.terms
     if not run.appraisals:
         raise Violation("the critic is never trained", kind="critic", expected="a value loss", got="no gradient")

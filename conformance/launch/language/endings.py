@@ -5,7 +5,7 @@ from __future__ import annotations
 from trainconform.conformance.launch.endings import deadlock, death
 from trainconform.conformance.launch.language.runs import within
 from trainconform.contract.language_job import JobSeen
-from trainconform.fixtures.engine.trial import NotReached, Violation
+from trainconform.fixtures.sweeps.trial import NotReached, Violation
 
 
 def require_an_end(seen: JobSeen) -> None:

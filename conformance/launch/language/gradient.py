@@ -29,17 +29,17 @@ from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.lazy import torch
 from trainconform.contract.trace.language import OptionRead
 from trainconform.fixtures.comparisons.closeness import distance, vectors
-from trainconform.fixtures.engine.evidence import Deviation
-from trainconform.fixtures.engine.trial import NotCovered, Remark, Violation, flag, part
 from trainconform.fixtures.jobs import sentences
 from trainconform.fixtures.jobs.language.expected import (
     RELATIVE_TOLERANCE,
     Expectation,
     ExpectedWeights,
-    Objective,
+    TokenObjective,
     lawful_objectives,
 )
 from trainconform.fixtures.jobs.language.painting import painted
+from trainconform.fixtures.sweeps.evidence import Deviation
+from trainconform.fixtures.sweeps.trial import NotCovered, Remark, Violation, flag, part
 
 # In a narrow dtype a weight can be read to a few percent, which still shows a wrong divisor.
 _NARROW_TOLERANCE = 0.25
@@ -91,7 +91,7 @@ def _is_judged(step: Step) -> bool:
     return bool(step.trained) and not step.ranks[0].before.skipped
 
 
-def _compared(run: JobRun, objective: Objective, scales: Sequence[float]) -> Iterator[_Compared]:
+def _compared(run: JobRun, objective: TokenObjective, scales: Sequence[float]) -> Iterator[_Compared]:
     expectation = Expectation(run, objective)
     steps = filter(_is_judged, run.steps)
     return (_Compared(step, list(expectation.of_step(step)), scales[step.number]) for step in steps)
@@ -138,18 +138,22 @@ def _violation(seen: JobSeen, run: JobRun, compared: _Compared, advice: str) -> 
     if masks_truncated(seen, run):
         asked = sentences.joined([*sentences.clauses(asked), sentences.WITHOUT_TRUNCATED])
     trains = seen.objective
-    news = set(sentences.clauses(trains)) - {*sentences.clauses(asked), sentences.ON_POLICY, *sentences.UNKNOWN}
+    unlike_the_known = set(sentences.clauses(trains)) - {
+        *sentences.clauses(asked),
+        sentences.ON_POLICY,
+        *sentences.UNKNOWN,
+    }
     # Off policy only the ratio's clause can be to blame, and on policy only the others.
     is_on_policy = all(map(step.is_on_policy, step.trained))
     causes = [
         clause
         for clause in sentences.clauses(trains)
-        if run is seen.exact and clause in news and ("ratio" in clause.partition("(")[0]) != is_on_policy
+        if run is seen.exact and clause in unlike_the_known and ("ratio" in clause.partition("(")[0]) != is_on_policy
     ]
     cause, authority = next(iter(causes), _common_factor(compared)), "the options"
-    if seen.declared.own.of_tokens:
+    if seen.declared.objective_file.of_tokens:
         cause = _common_factor(compared) or _odd_terms(compared) or cause
-        authority = f"the options and {seen.declared.own.file}"
+        authority = f"the options and {seen.declared.objective_file.file}"
     scale = max(float(right.norm()), float(got.norm()), 1e-30)
     return Violation(
         f"step {step.number} trains another objective than {authority} say{f': {cause}' * bool(cause)}",
@@ -189,23 +193,23 @@ def _holds(run: JobRun, compared: _Compared) -> bool:
     return bool(compared.step.number) or distance(got, right * got.ne(0)) <= _NARROW_TOLERANCE
 
 
-def _if_it_holds(run: JobRun, objective: Objective, scales: Sequence[float]) -> list[_Compared] | None:
+def _if_it_holds(run: JobRun, objective: TokenObjective, scales: Sequence[float]) -> list[_Compared] | None:
     held = list(takewhile(partial(_holds, run), _compared(run, objective, scales)))
     return held if len(held) == sum(map(_is_judged, run.steps)) else None
 
 
-def _advice(seen: JobSeen, run: JobRun, objective: Objective, scales: Sequence[float]) -> str:
+def _advice(seen: JobSeen, run: JobRun, objective: TokenObjective, scales: Sequence[float]) -> str:
     for key, value in (*_DECLARABLE, *(() if run.library else _DECLARABLE_WITHOUT_A_LIBRARY)):
         field, _, name = key.replace("objective.", "terms.").partition(".")
         other = objective._replace(**{field: getattr(objective, field).model_copy(update={name: value})})
         if _if_it_holds(run, other, scales) is not None:
             return f"If that is meant, declare it with --set {key}={value}"
     if not run.library and len(run.samples[0].rewards) > 1 and not run.options.reward_weights:
-        return f"If its rewards are weighted, give `job.reward-weights`. {how_to_declare(seen.declared.own)}"
-    return how_to_declare(seen.declared.own)
+        return f"If its rewards are weighted, give `job.reward-weights`. {how_to_declare(seen.declared.objective_file)}"
+    return how_to_declare(seen.declared.objective_file)
 
 
-def _judge(seen: JobSeen, run: JobRun) -> tuple[Objective, list[_Compared]] | None:
+def _judge(seen: JobSeen, run: JobRun) -> tuple[TokenObjective, list[_Compared]] | None:
     """Gives the objective that holds. Else it flags each step that breaks the one that the options ask for."""
     assert run.options.objective is not None
     choices = list(product(lawful_objectives(run, run.options.objective, seen.declared), _scales(run)))
@@ -225,7 +229,7 @@ def _judge(seen: JobSeen, run: JobRun) -> tuple[Objective, list[_Compared]] | No
 
 def _give_up_beside_unknown_options(seen: JobSeen) -> None:
     """Whoever declares formulas has said what the job trains, so a mismatch is then a failure."""
-    if seen.declared.own.of_tokens:
+    if seen.declared.objective_file.of_tokens:
         return
     unknown = list(dict.fromkeys(event.option for event in seen.exact.trace.all(OptionRead)))
     if unknown and seen.declared.policy(policies.Launch).unknown != "inert" and not _evident_fault(seen):
@@ -244,13 +248,13 @@ def _evident_fault(seen: JobSeen) -> Violation | None:
                 expected=expected,
                 got=seen.objective,
                 evidence=re.findall(r"-?\d[\d.]*", seen.objective),
-                blame=how_to_declare(seen.declared.own),
+                blame=how_to_declare(seen.declared.objective_file),
                 line=line,
             )
     return None
 
 
-def _unseen_terms(run: JobRun, objective: Objective, held: list[_Compared]) -> Iterator[tuple[str, str]]:
+def _unseen_terms(run: JobRun, objective: TokenObjective, held: list[_Compared]) -> Iterator[tuple[str, str]]:
     """The terms that are switched on, and without which the job would have passed as well."""
     recipe, scales = objective.recipe, {compared.step.number: compared.scale for compared in held}
     (low, high), all_scales = recipe.clip_bounds, [scales.get(step.number, 1.0) for step in run.steps]
@@ -288,14 +292,14 @@ def _reason_to_leave_it(seen: JobSeen) -> str:
     if not (seen.exact.library and options.no_objective_because):
         return "" if options.objective else options.no_objective_because
     # The library has a loss that the oracle lacks, and any objective here is the one that the settings state.
-    if options.objective and POLICY in seen.declared.own.of_tokens.terms:
+    if options.objective and POLICY in seen.declared.objective_file.of_tokens.terms:
         return ""
     remedy = 'to have it judged, declare a @term("policy") and give `job.options.aggregation`'
     return f"{options.no_objective_because}; {remedy}"
 
 
 def require_gradients(seen: JobSeen) -> Remark:
-    formulas = seen.declared.own.of_tokens
+    formulas = seen.declared.objective_file.of_tokens
     if reason := _reason_to_leave_it(seen):
         if not (has_own_objective(seen) or formulas.changed_terms) and (fault := _evident_fault(seen)):
             with within(seen, seen.exact):

@@ -9,7 +9,7 @@ from trainconform.conformance.launch.language.runs import finished, within
 from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.language_job import JobRun, JobSeen, Sample
 from trainconform.contract.policies import Launch
-from trainconform.fixtures.engine.trial import Violation
+from trainconform.fixtures.sweeps.trial import Violation
 
 
 def _sizes_by_rollout(run: JobRun) -> list[Counter[str]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from trainconform.conformance.launch.language.runs import finished, within
 from trainconform.contract.language_job import JobRun, JobSeen
 from trainconform.contract.observation import Line
-from trainconform.fixtures.engine.trial import Remark, Violation, flag
+from trainconform.fixtures.sweeps.trial import Remark, Violation, flag
 
 _OF_THE_SAMPLER = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
 

@@ -10,8 +10,8 @@ from trainconform.contract.language_job import JobRun, JobSeen, Row
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Launch
 from trainconform.contract.trace.language import DropoutAsked, ImagesProcessed
-from trainconform.fixtures.engine.trial import Remark, Violation, flag
 from trainconform.fixtures.jobs.language.rounding import ROUNDED_WEIGHTS, is_rounding, of_an_engine
+from trainconform.fixtures.sweeps.trial import Remark, Violation, flag
 
 _ALONE = "the outputs of that sample alone, on the weights of that moment"
 # An adapter's dropout touches only what has been learned so far. Up to this share it is the usual setting.

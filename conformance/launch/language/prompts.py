@@ -9,8 +9,8 @@ from trainconform.conformance.launch.language.runs import finished, quoted, with
 from trainconform.contract.errors import shortened
 from trainconform.contract.language_job import JobRun, JobSeen, Sample
 from trainconform.contract.trace.language import DataGiven, DataRow, Template, Tokens, begins_with
-from trainconform.fixtures.engine.trial import Remark, Violation
 from trainconform.fixtures.samplers.language.completions import TOOL_CALL
+from trainconform.fixtures.sweeps.trial import Remark, Violation
 
 
 def data_rows(run: JobRun) -> Sequence[DataRow]:

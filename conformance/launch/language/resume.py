@@ -12,7 +12,7 @@ from trainconform.contract.policies import Launch
 from trainconform.contract.trace.events import CheckpointKept
 from trainconform.contract.trace.language import Configured, Planned
 from trainconform.fixtures.comparisons.closeness import distance, vectors
-from trainconform.fixtures.engine.trial import NotCovered, NotReached, Remark, Violation
+from trainconform.fixtures.sweeps.trial import NotCovered, NotReached, Remark, Violation
 
 _AS_IF = "as in the run that did not stop"
 _SAME = 1e-3

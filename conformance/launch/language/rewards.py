@@ -13,8 +13,8 @@ from trainconform.contract.errors import shortened
 from trainconform.contract.formulas import KL
 from trainconform.contract.language_job import JobRun, JobSeen, Sample, Step, Trained
 from trainconform.contract.trace.language import Rewarded
-from trainconform.fixtures.engine.trial import Remark, Violation
 from trainconform.fixtures.jobs.language.painting import painted
+from trainconform.fixtures.sweeps.trial import Remark, Violation
 
 # In standard deviations of the group. No baseline that trainers use lies so far from its mean.
 _CLEARLY = 0.7
@@ -175,5 +175,7 @@ def require_rewards(seen: JobSeen) -> Remark:
     if not seen.exact.options.follows_rewards:
         unjudged["the direction of the samples"] = "under its options, an advantage need not follow the reward"
     if is_excused:
-        unjudged["the direction of some samples"] = f"{seen.declared.own.file} lets them go against their rewards"
+        unjudged["the direction of some samples"] = (
+            f"{seen.declared.objective_file.file} lets them go against their rewards"
+        )
     return Remark(0, "every reward reaches its sample", unjudged=unjudged)

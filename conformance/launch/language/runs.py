@@ -9,8 +9,8 @@ from trainconform.contract.errors import shortened
 from trainconform.contract.language_job import JobRun, JobSeen, Step, Trained
 from trainconform.contract.policies import Launch
 from trainconform.contract.token_recipe import TokenRecipe
-from trainconform.fixtures.engine.trial import NotReached, Violation, part
 from trainconform.fixtures.jobs.language import expected
+from trainconform.fixtures.sweeps.trial import NotReached, Violation, part
 
 OWN_OBJECTIVE = "If that is meant, declare it with --set launch.unknown=own-objective"
 _MOST_CHARACTERS = 80
@@ -38,7 +38,7 @@ def declared_weights(seen: JobSeen, run: JobRun, step: Step) -> dict[Trained, ex
 
     The trace laws ask before they blame a job. They need only signs and zeros, which no aggregation changes.
     """
-    if not seen.declared.own.of_tokens:
+    if not seen.declared.objective_file.of_tokens:
         return {}
     objective = next(expected.lawful_objectives(run, run.options.objective or TokenRecipe(), seen.declared))
     return {weights.trained: weights for weights in expected.Expectation(run, objective).of_step(step)}

@@ -18,9 +18,9 @@ from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.language_job import JobRun, JobSeen, Sample, Step, Stray, Trained
 from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Launch
-from trainconform.fixtures.engine.trial import Remark, Violation
 from trainconform.fixtures.jobs.language.expected import importance_range
 from trainconform.fixtures.jobs.language.painting import painted
+from trainconform.fixtures.sweeps.trial import Remark, Violation
 
 # A gradient that raises a neighbouring token's probability has next to nothing in common with the right one.
 _MOST_UNEXPLAINED = 0.6

@@ -13,8 +13,8 @@ from trainconform.contract.lazy import torch
 from trainconform.contract.trace.events import Piece, is_folded
 from trainconform.contract.trace.language import PolicyHeld
 from trainconform.fixtures.comparisons.closeness import Tensors, distance, vectors
-from trainconform.fixtures.engine.trial import Remark, Violation
 from trainconform.fixtures.jobs.language.rounding import is_rounding
+from trainconform.fixtures.sweeps.trial import Remark, Violation
 from trainconform.reference.update import AdamW, scheduled_rate
 
 _ROUNDING = {"fp32": 1e-4, "fp16": 0.03, "bf16": 0.05}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trainconform.contract.formulas import KL, POLICY, Formula
 from trainconform.contract.lazy import torch
-from trainconform.contract.own import Formulas
+from trainconform.contract.objective_file import Formulas
 from trainconform.contract.recipe import Recipe
 from trainconform.objective import NoisedSample
 from trainconform.reference.objectives import combining

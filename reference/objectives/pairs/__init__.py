@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from trainconform.contract.formulas import KL, Formula
 from trainconform.contract.lazy import torch
-from trainconform.contract.own import Formulas
-from trainconform.contract.recipe import Objective
+from trainconform.contract.objective_file import Formulas
+from trainconform.contract.recipe import LossOptions
 from trainconform.objective import ScoredPair
 from trainconform.reference.objectives import combining
 from trainconform.reference.objectives.pairs import clipped, kl
@@ -15,11 +15,11 @@ from trainconform.reference.objectives.pairs import clipped, kl
 OURS = {term.terms[0]: term for term in (clipped.loss, kl.loss)}
 
 
-def _switched_on(options: Objective) -> dict[str, Formula]:
+def _switched_on(options: LossOptions) -> dict[str, Formula]:
     return {name: term for name, term in OURS.items() if name != KL or options.kl_beta}
 
 
-def names(options: Objective, formulas: Formulas) -> list[str]:
+def names(options: LossOptions, formulas: Formulas) -> list[str]:
     """Of the terms that count, as blame gives them."""
     return list(_switched_on(options) | formulas.terms)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trainconform.contract.formulas import POLICY
 from trainconform.contract.lazy import torch
-from trainconform.contract.own import Formulas
+from trainconform.contract.objective_file import Formulas
 from trainconform.objective import ScoredPair
 from trainconform.reference.objectives import pairs
 

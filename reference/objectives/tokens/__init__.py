@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trainconform.contract.formulas import ENTROPY, KL, POLICY
 from trainconform.contract.lazy import torch
-from trainconform.contract.own import Formulas
+from trainconform.contract.objective_file import Formulas
 from trainconform.objective import ScoredTokens
 from trainconform.reference.objectives import combining
 from trainconform.reference.objectives.tokens import entropy, kl, surrogate

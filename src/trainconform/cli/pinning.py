@@ -6,7 +6,7 @@ from typing import Any
 import tomlkit
 
 from trainconform.conformance import all_laws
-from trainconform.fixtures.engine.results import Known
+from trainconform.fixtures.sweeps.results import Known
 from trainconform.reports import wording
 from trainconform.reports.model import EXIT_STATUS, Check, Report
 from trainconform.reports.terminal import Terminal

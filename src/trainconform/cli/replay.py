@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError, unknown
 from trainconform.contract.job import JobSettings
-from trainconform.fixtures.engine.shrink import codec
+from trainconform.fixtures.sweeps.shrink import codec
 from trainconform.reports.model import EXIT_STATUS, SavedCase
 from trainconform.reports.secrets import HIDDEN
 from trainconform.reports.terminal import Terminal

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from trainconform.contract.own import NOTHING_OWN, Own
+from trainconform.contract.objective_file import NO_OBJECTIVE_FILE, ObjectiveFile
 from trainconform.contract.recipe import DEFAULT_FAMILY
 
 
@@ -197,7 +197,7 @@ class Declared:
     mode: str
     policies: Mapping[type[Policy], Any]
     optional_methods: frozenset[str] = frozenset()
-    own: Own = NOTHING_OWN
+    objective_file: ObjectiveFile = NO_OBJECTIVE_FILE
     """The user's own formulas and laws."""
 
     def policy(self, kind: type[SomePolicy]) -> SomePolicy:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, fields
 from typing import Literal, TypeVar
 
 Precision = Literal["fp32", "bf16", "fp16"]
-Part = TypeVar("Part", "Objective", "Dynamics")
+Part = TypeVar("Part", "LossOptions", "Dynamics")
 DEFAULT_FAMILY = "qwen-image"
 ANOTHER_NETWORK = "another network"
 """The `algorithm` of a job that keeps the diffusion model frozen. The names of its trained weights start with this."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Objective:
+class LossOptions:
     """The settings of the loss terms."""
 
     clip_range: float = math.inf
@@ -123,7 +123,7 @@ class Optimizing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(Objective, Dynamics, Sampling, Sizes, Optimizing):
+class Recipe(LossOptions, Dynamics, Sampling, Sizes, Optimizing):
     family: str = DEFAULT_FAMILY
     has_input_images: bool = False
     """Whether each prompt comes with an image, on which its samples are conditioned."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainconform.contract import policies
 from trainconform.contract.lazy import torch
-from trainconform.contract.recipe import Objective
+from trainconform.contract.recipe import LossOptions
 from trainconform.contract.token_recipe import TokenRecipe
 
 
@@ -33,7 +33,7 @@ class ScoredPair(NamedTuple):
     step: int
     """Which denoising step this is, counted from 0."""
     steps: int
-    options: Objective
+    options: LossOptions
 
     @property
     def log_ratio(self) -> torch.Tensor:
@@ -63,7 +63,7 @@ class NoisedSample(NamedTuple):
     sigma: torch.Tensor
     advantage: torch.Tensor
     """Before `options.advantage_limit` is applied."""
-    options: Objective
+    options: LossOptions
     partner: NoisedSample | None = None
     """Another sample of the prompt that this step trains on at the same time and under the same noise."""
 

@@ -13,8 +13,16 @@ from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError
 from trainconform.contract.laws import Law
 from trainconform.contract.policies import CONTRACTS
-from trainconform.fixtures.engine.examination import device_of
-from trainconform.fixtures.engine.results import ALL_MODES, Finding, Known, Sweep, blank_check, conclude, news
+from trainconform.fixtures.sweeps.examination import device_of
+from trainconform.fixtures.sweeps.results import (
+    ALL_MODES,
+    Finding,
+    Known,
+    Sweep,
+    blank_check,
+    conclude,
+    unlike_the_known,
+)
 from trainconform.reports import wording
 from trainconform.reports.base import plain
 from trainconform.reports.model import Check, LaunchResult, Report, SavedCase, ScenarioResult
@@ -184,7 +192,13 @@ class Certification:
                 self.cases[check.case_file] = self._saved(check, finding)
         check.stage = home_stage(law, device)
         verdict.apply_strictness(check, self.strict)
-        if self.base and finding and inherited and check.outcome == "failed" and news(finding, known) is not None:
+        if (
+            self.base
+            and finding
+            and inherited
+            and check.outcome == "failed"
+            and unlike_the_known(finding, known) is not None
+        ):
             gate.inherit(check, finding, known, inherited, self.base.ref)
         elif selected and known:
             apply_known_failures(check, finding, known)

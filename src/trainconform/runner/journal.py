@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 
 from trainconform.contract.job import JobSettings
 from trainconform.contract.scenario import Scenario
-from trainconform.fixtures.engine.probe import Options
-from trainconform.fixtures.engine.results import Sweep
+from trainconform.fixtures.sweeps.probe import Options
+from trainconform.fixtures.sweeps.results import Sweep
 from trainconform.reports.base import Plain
 from trainconform.reports.model import Device, Effort, SavedCase
 from trainconform.runner.files import write_text

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from trainconform.fixtures.engine.results import ALL_MODES, Finding, Known, news
+from trainconform.fixtures.sweeps.results import ALL_MODES, Finding, Known, unlike_the_known
 from trainconform.reports.model import Check
 
 
@@ -31,7 +31,7 @@ def apply_known_failures(check: Check, shown: Finding | None, known: Mapping[str
     """
     if check.outcome in ("error", "not-covered"):
         return
-    if shown and (difference := news(shown, known)) is not None:
+    if shown and (difference := unlike_the_known(shown, known)) is not None:
         if difference:
             check.message = f"a known failure, but {difference}: {check.message}"
         return

@@ -14,8 +14,8 @@ from trainconform.contract.errors import UsageError, unknown
 from trainconform.contract.job import JobSettings
 from trainconform.contract.policies import CONTRACTS
 from trainconform.contract.scenario import Scenario, Section
-from trainconform.fixtures.engine.results import Known
-from trainconform.fixtures.engine.ways import PIN
+from trainconform.fixtures.sweeps.pins import PIN
+from trainconform.fixtures.sweeps.results import Known
 from trainconform.reports.model import Device, Effort
 from trainconform.runner.files import read_text
 from trainconform.runner.known import known_key

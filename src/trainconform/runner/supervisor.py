@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from trainconform.conformance import all_laws
-from trainconform.fixtures.engine.probe import Probe
-from trainconform.fixtures.engine.results import Sweep
-from trainconform.fixtures.engine.scenarios import TOO_SLOW
 from trainconform.fixtures.hosting.clock import Countdown, usable_cores
 from trainconform.fixtures.hosting.code import TrainerCode
 from trainconform.fixtures.hosting.scratch import scratch_for_a_run
 from trainconform.fixtures.ranks.placement import TORCHRUN_PREFIXES
+from trainconform.fixtures.sweeps.probe import Probe
+from trainconform.fixtures.sweeps.results import Sweep
+from trainconform.fixtures.sweeps.scenarios import TOO_SLOW
 from trainconform.runner.janitor import clearing_away
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
 from trainconform.runner.watchdog import HUNG, ending_hung_workers

@@ -10,13 +10,13 @@ from trainconform.contract.cases.launch import LaunchCase
 from trainconform.contract.errors import CannotRun, NotSupported
 from trainconform.contract.recipe import Recipe
 from trainconform.contract.scenario import Scenario
-from trainconform.fixtures.engine.probe import Setup
 from trainconform.fixtures.jobs.choosing import MOST_LAUNCHES
-from trainconform.fixtures.jobs.finding import Launch, shipped
+from trainconform.fixtures.jobs.finding import LaunchSpec, shipped
 from trainconform.fixtures.jobs.launcher import JobLauncher
 from trainconform.fixtures.jobs.served.launcher import ServedLauncher
 from trainconform.fixtures.probes.launch.preparing import command_of, launcher_of, runs_of
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
+from trainconform.fixtures.sweeps.probe import Setup
 from trainconform.reports.secrets import hidden, secrets_in
 from trainconform.runner.journal import Order
 from trainconform.runner.supervisor import child, new_journal
@@ -47,7 +47,7 @@ def _scenario(name: str, recipe: Recipe) -> Scenario | None:
     return None
 
 
-def _surveyed(setup: Setup, launch: Launch) -> Surveyed:
+def _surveyed(setup: Setup, launch: LaunchSpec) -> Surveyed:
     secrets = secrets_in(os.environ)
     try:
         runs = runs_of(setup, command_of(setup, launch, secrets), LaunchCase(launch.name), secrets)
@@ -63,7 +63,7 @@ def write_survey() -> None:
 
     found: list[Surveyed] = []
     if (own := examination()) and LAUNCHES.contract in own.host.adapter.contracts:
-        probe = replace(LAUNCHES, own_sweep=lambda setup, *_: found.extend(_survey(setup)))
+        probe = replace(LAUNCHES, custom_sweep=lambda setup, *_: found.extend(_survey(setup)))
         if error := own.sweep(probe, "cpu").error:
             found.append(Surveyed(name="Every launch", is_supported=False, obstacle=error))
     (assignment()[0].folder / _FILE).write_bytes(_SURVEY.dump_json(found, by_alias=True, exclude_unset=True))

@@ -62,8 +62,8 @@ def follow(variables: Mapping[str, str], order: Order) -> int:
 def _serve_as_rank() -> None:
     import torch.distributed as dist
 
-    from trainconform.fixtures.engine.examination import Examination
     from trainconform.fixtures.ranks.rank import ATTEMPTS, Meeting, serve
+    from trainconform.fixtures.sweeps.examination import Examination
     from trainconform.runner.target import load_adapter
 
     order = Journal(Path(os.environ[ORDER_VARIABLE])).order()

@@ -17,9 +17,9 @@ from typing import TextIO
 
 from pydantic import BaseModel
 
-from trainconform.fixtures.engine.results import Sweep
-from trainconform.fixtures.engine.watcher import Watcher
 from trainconform.fixtures.hosting.clock import Countdown
+from trainconform.fixtures.sweeps.results import Sweep
+from trainconform.fixtures.sweeps.watcher import Watcher
 from trainconform.runner.files import write_text
 from trainconform.runner.journal import Journal
 

@@ -12,10 +12,10 @@ from unittest.mock import patch
 import pytest
 
 from trainconform.contract.errors import CannotRun
-from trainconform.fixtures.engine.checks import SUPERVISED
-from trainconform.fixtures.engine.examination import Examination, device_of
-from trainconform.fixtures.engine.shrink import codec
 from trainconform.fixtures.hosting.host import adapter_files
+from trainconform.fixtures.sweeps.checks import SUPERVISED
+from trainconform.fixtures.sweeps.examination import Examination, device_of
+from trainconform.fixtures.sweeps.shrink import codec
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
 from trainconform.runner.supervisor import LOADING
 from trainconform.runner.target import load_adapter

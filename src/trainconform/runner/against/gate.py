@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from trainconform.fixtures.comparisons.outcome import NOTHING_TO_COMPARE_WITH
-from trainconform.fixtures.engine.results import Finding, Known, Sweep, news
+from trainconform.fixtures.sweeps.results import Finding, Known, Sweep, unlike_the_known
 from trainconform.reports.model import Check
 from trainconform.runner.against.commit import TRAILER, UNCHANGED
 
@@ -22,7 +22,7 @@ def with_inherited(known: Mapping[str, Known], inherited: Pins) -> dict[str, Kno
 
 def inherit(check: Check, shown: Finding, known: Mapping[str, Known], inherited: Pins, ref: str) -> None:
     """`shown` is the finding that the check tells, which is an inherited one only if no other fails the law."""
-    difference = news(shown, with_inherited(known, inherited))
+    difference = unlike_the_known(shown, with_inherited(known, inherited))
     if difference is None:
         check.outcome, check.excuse = "known-failure", "inherited"
         check.known_reason = f"{ref} fails in just the same way"

@@ -12,33 +12,33 @@ from pathlib import Path
 from trainconform.contract.cases.launch import LaunchCase
 from trainconform.contract.errors import BrokenLaunch, CannotRun
 from trainconform.fixtures.comparisons.exchange import Answer, Exchange
-from trainconform.fixtures.comparisons.runs import Manner
-from trainconform.fixtures.engine.probe import Setup
+from trainconform.fixtures.comparisons.runs import Conditions
 from trainconform.fixtures.jobs import finding
-from trainconform.fixtures.jobs.finding import Launch
+from trainconform.fixtures.jobs.finding import LaunchSpec
 from trainconform.fixtures.probes.launch.preparing import command_of, runs_of, where_the_jobs_are
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
+from trainconform.fixtures.sweeps.probe import Setup
 from trainconform.runner.journal import Order
 from trainconform.runner.moved import Moved
 from trainconform.runner.supervisor import child, new_journal
 
 
-def _as_it_was(setup: Setup, name: str, earlier_launches: Mapping[str, str]) -> Launch:
-    def named(text: str) -> Launch:
+def _as_it_was(setup: Setup, name: str, earlier_launches: Mapping[str, str]) -> LaunchSpec:
+    def named(text: str) -> LaunchSpec:
         return finding.named([text], setup.host.code.roots[0][0])[0]
 
     launch = named(name)
     return next((named(was) for now, was in earlier_launches.items() if named(now).name == launch.name), launch)
 
 
-def _recording(setup: Setup, launch: Launch, manner: Manner, secrets: set[str]) -> Answer:
+def _recording(setup: Setup, launch: LaunchSpec, conditions: Conditions, secrets: set[str]) -> Answer:
     if (launch.file.suffix == ".py" or not launch.is_a_command) and not launch.file.exists():
         return f"there is no file {launch.file}"
-    setup = replace(setup, own_policy=setup.own_policy.model_copy(update={"mode": launch.mode}))
+    setup = replace(setup, probe_policy=setup.probe_policy.model_copy(update={"mode": launch.mode}))
     case = LaunchCase(launch.name, setup.options.effort == "thorough", setup.seed)
     try:
         runs = runs_of(setup, command_of(setup, launch, secrets), case, secrets)
-        return runs.record(manner)
+        return runs.record(conditions)
     except BrokenLaunch as broken:
         return f"the job does not start: {broken}"
     except CannotRun as trouble:
@@ -52,7 +52,7 @@ def _serve(setup: Setup, exchange: Exchange, moved: Moved, earlier_launches: Map
     with where_the_jobs_are(setup) as there:
         for question in exchange.questions(setup.watcher.alive):
             launch, secrets = _as_it_was(there, moved.text(question.launch), earlier_launches), set[str]()
-            answer = _recording(there, launch, question.manner, secrets)
+            answer = _recording(there, launch, question.conditions, secrets)
             answer = answer.replace(f"{moved.copy}/", "") if isinstance(answer, str) else answer
             exchange.answer(question, answer, secrets)
 
@@ -68,7 +68,7 @@ def serve() -> None:
         loaded = journal.loaded()
         exchange.close(f"the trainer does not load: {loaded and loaded.error}")
         return
-    probe = replace(LAUNCHES, own_sweep=lambda setup, *_: _serve(setup, exchange, moved, order.earlier_launches))
+    probe = replace(LAUNCHES, custom_sweep=lambda setup, *_: _serve(setup, exchange, moved, order.earlier_launches))
     exchange.close(f"the job gives no answer: {trainer.sweep(probe, order.device).error}")
 
 

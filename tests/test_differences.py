@@ -2,7 +2,7 @@
 
 from tests.forks import edited_example
 from tests.recordings import recordings
-from trainconform.fixtures.comparisons.runs import parting_of_recordings
+from trainconform.fixtures.comparisons.runs import difference_of_recordings
 from trainconform.fixtures.hosting.scripts import import_file
 
 STEP, SYNC = "    optimizer.step()\n", "    server.push("
@@ -44,10 +44,10 @@ def test_refactorings_part_nowhere_and_each_change_at_its_first_event(tmp_path):
     folder = edited_example("toy_launch", tmp_path / "toy")
     adapter = import_file(folder / "adapter.py").Toy(folder)
     was, *edited = recordings(adapter, "train.sh", [*REFACTORINGS, *CHANGES.values()])
-    partings = [parting_of_recordings(was, now) for now in edited]
+    partings = [difference_of_recordings(was, now) for now in edited]
     assert partings[: len(REFACTORINGS)] == [None] * len(REFACTORINGS)
-    for words, parting in zip(CHANGES, partings[len(REFACTORINGS) :], strict=True):
-        assert parting and words in parting.summary, (words, parting)
+    for words, difference in zip(CHANGES, partings[len(REFACTORINGS) :], strict=True):
+        assert difference and words in difference.summary, (words, difference)
 
 
 def test_a_clip_by_hand_hides_no_factor(tmp_path):
@@ -57,4 +57,4 @@ def test_a_clip_by_hand_hides_no_factor(tmp_path):
     folder = edited_example("toy_launch", tmp_path / "toy", ("train.py", STEP, by_hand + STEP))
     adapter = import_file(folder / "adapter.py").Toy(folder)
     was, now = recordings(adapter, "train.sh", [("train.py", "(loss / ", "(2 * loss / ")])
-    assert parting_of_recordings(was, now).summary == "every weight is doubled, in step 0"
+    assert difference_of_recordings(was, now).summary == "every weight is doubled, in step 0"

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from trainconform.fixtures.jobs.second_observer import aside
+from trainconform.fixtures.jobs.forking import in_a_fork
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Setup:
 
 
 def test_a_crash_in_the_fork_arrives_with_its_cause_and_the_next_job_still_runs():
-    with aside(Setup(), [lambda setup: 1 / 0, lambda setup: "done"]) as next_result:
+    with in_a_fork(Setup(), [lambda setup: 1 / 0, lambda setup: "done"]) as next_result:
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
             next_result()
         assert next_result() == "done"
@@ -27,6 +27,6 @@ def test_the_supervisor_hears_only_the_forks_own_signs_of_life():
         forked.watcher.alive(importing=True)
         time.sleep(1.2)
 
-    with aside(setup := Setup(), [job]) as next_result:
+    with in_a_fork(setup := Setup(), [job]) as next_result:
         next_result()
     setup.watcher.alive.assert_called_once_with(importing=True)

@@ -52,18 +52,18 @@ def _is_annotated_with(formula: Formula, kind: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Own:
+class ObjectiveFile:
     """The file that the settings name as `objective`. If it has a `problem`, asking for its contents raises that."""
 
     file: str = ""
     """Its name, without the folder."""
     decorated: tuple[Formula, ...] = ()
     problem: str = ""
-    load_again: Callable[[], Own] | None = field(default=None, compare=False, repr=False)
+    load_again: Callable[[], ObjectiveFile] | None = field(default=None, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process cannot import the file's functions by name, so it loads the file itself."""
-        return (self.load_again, ()) if self.load_again else (Own, (self.file, self.decorated, self.problem))
+        return (self.load_again, ()) if self.load_again else (ObjectiveFile, (self.file, self.decorated, self.problem))
 
     def _contents(self) -> tuple[Formula, ...]:
         if self.problem:
@@ -104,13 +104,13 @@ class Own:
     def laws(self) -> Sequence[Callable[..., Any]]:
         return [formula.function for formula in self._contents() if formula.role == "law"]
 
-    def without(self, *left_out: Formula | None) -> Own:
-        return Own(self.file, tuple(formula for formula in self._contents() if formula not in left_out))
+    def without(self, *left_out: Formula | None) -> ObjectiveFile:
+        return ObjectiveFile(self.file, tuple(formula for formula in self._contents() if formula not in left_out))
 
     @property
     def has_formulas(self) -> bool:
         return any(formula.role != "law" for formula in self.decorated)
 
 
-NOTHING_OWN = Own()
+NO_OBJECTIVE_FILE = ObjectiveFile()
 """For settings that name no file."""
