@@ -194,7 +194,7 @@ def audit(session: nox.Session) -> None:
 def compat(session: nox.Session, libraries: str) -> None:
     """Certify the reference on the newest libraries, and on the oldest that the package claims."""
     if libraries == "newest":
-        newest = "torch", "diffusers", "hypothesis", "pytest", "pytest-xdist", "pydantic"
+        newest = "torch", "diffusers", "hypothesis", "pytest", "pydantic"
         session.install("--upgrade", *newest, "-e", str(ROOT), silent=False)
         # A new torch brings new collectives, and moves the private names that lockstep stands on.
         session.run("python", "-m", "pytest", "tests/test_lockstep.py")

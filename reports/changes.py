@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
-from trainconform.reports import wording
 from trainconform.reports.model import Check, Report
 
 Kind = Literal["broke", "stopped claiming", "mended", "now claims", "still broken", "not compared", "declares"]
@@ -82,7 +81,7 @@ def changes(old: Report, new: Report) -> list[Change]:
         if kind := _kind(was, now):
             outcomes = " to ".join(check.outcome if check else "absent" for check in (was, now))
             detail = f": {now.message}" if now and now.message and kind != "mended" else ""
-            found.append(Change(kind, f"{wording.name(either)} ({outcomes}){detail}"))
+            found.append(Change(kind, f"{either.name} ({outcomes}){detail}"))
     return sorted(found, key=lambda change: get_args(Kind).index(change.kind))
 
 
@@ -93,8 +92,8 @@ def failures_left_open(old: Report, new: Report) -> list[str]:
         new.policies.get(contract, own) != own for contract, own in old.policies.items()
     )
     answers = {"failed", "known-failure", *(("passed", "warned", "not-applicable") if has_changed else ())}
-    answered = {wording.name(check) for check in new.checks if check.outcome in answers}
+    answered = {check.name for check in new.checks if check.outcome in answers}
     answered |= {own.name for own in new.launches if own.outcome in ("passed", "failed")}
-    failed = [wording.name(own) for own in old.checks if own.outcome == "failed" and own.failure]
+    failed = [own.name for own in old.checks if own.outcome == "failed" and own.failure]
     failed += [own.name for own in old.launches if own.outcome == "failed" and old.verdict == "non-conformant"]
     return [name for name in failed if not (is_same_trainer and name in answered)]

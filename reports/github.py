@@ -1,12 +1,14 @@
 """A job summary in Markdown, and annotations as GitHub workflow commands."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from trainconform.reports import scope, wording
-from trainconform.reports.folding import findings
+from trainconform.reports import scope, summary, wording
 from trainconform.reports.model import Place, Report
+from trainconform.reports.problems import faults, obstacles
 from trainconform.reports.since import Since, spans
+
+_MOST_NAMES = 6
 
 
 def _markdown(text: str) -> str:
@@ -18,17 +20,22 @@ def _code_block(text: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
+def _bullets(rows: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"- {heading}: {_markdown(text)}" for heading, text in rows)
+
+
 def render_markdown(report: Report) -> str:
-    gaps = (f"- {kind}: {_markdown(names)}" for kind, names in scope.gaps(report).items())
-    parts = [f"## {_markdown(wording.headline(report))}", "Not covered:", "\n".join(gaps)]
-    parts += [_code_block("\n".join(trouble.lines)) for trouble in wording.troubles(report)]
-    parts += [_code_block(wording.failure_text(*finding)) for finding in findings(report)]
+    parts = [f"## {_markdown(summary.headline(report))}"]
+    parts += [_code_block(wording.failure_text(*fault)) for fault in faults(report)]
+    parts += [_code_block("\n".join(wording.obstacle_lines(obstacle))) for obstacle in obstacles(report)]
+    parts += [_markdown(step) for step in summary.next_steps(report)]
+    parts += [f"- Launch {_markdown(wording.launch_sentence(launch, report))}" for launch in report.selected_launches]
+    for text, is_warning in wording.scenarios(report):
+        parts.append(f"- {'Warning: scenario' if is_warning else 'Scenario'} {_markdown(text)}")
     if report.since:
-        rows = (f"- {label}: {_markdown(text)}" for label, text in wording.since_rows(report.since))
-        parts += [_markdown(wording.since(report.since)), "\n".join(rows)]
-    parts += [f"- Launch {_markdown(wording.launch(result))}" for result in wording.selected_launches(report)]
-    parts += [f"- {'Warning: ' * warning}scenario {_markdown(text)}" for text, warning in wording.scenarios(report)]
-    return "\n\n".join(parts)
+        parts += [_markdown(wording.since(report.since)), _bullets(wording.since_rows(report.since))]
+    gaps = [(kind, wording.first_few(names, _MOST_NAMES)) for kind, names in scope.gaps(report).items()]
+    return "\n\n".join([*parts, "Not covered:", _bullets(gaps)] if gaps else parts)
 
 
 def _escaped(text: str, special: str = "%\r\n") -> str:
@@ -52,22 +59,20 @@ def _of_changes(changes: Since, *, strict: bool) -> Iterator[str]:
 
 
 def annotations(report: Report) -> Iterator[str]:
-    for check, followers in findings(report):
-        level, where = (
-            "error" if check.outcome == "failed" else "warning",
-            check.failure.where if check.failure else None,
-        )
-        yield _command(level, wording.name(check), wording.failure_text(check, followers), where)
-    for outcome, checks, message, remedy in wording.troubles(report):
-        level = "error" if outcome == "error" else "warning"
-        yield _command(level, wording.affected(checks), "\n".join([message, *remedy]))
+    for check, followers in faults(report):
+        level = "error" if check.outcome == "failed" else "warning"
+        where = check.failure.where if check.failure else None
+        yield _command(level, check.name, wording.failure_text(check, followers), where)
+    for outcome, subject, message, remedy in obstacles(report):
+        yield _command("error" if outcome == "error" else "warning", subject, "\n".join([message, *remedy]))
     if report.since:
         yield from _of_changes(report.since, strict=report.strict)
     for text, warning in wording.scenarios(report):
         if warning:
             yield _command("error" if report.strict else "warning", "scenario", text)
-    for result in report.launches:
-        if result.outcome == "not-covered" or result.unjudged:
-            level = "error" if report.strict and result.name in scope.not_covered(report) else "warning"
-            yield _command(level, "launch", wording.launch(result))
-    yield _command("notice", "trainconform", wording.headline(report))
+    for launch in report.launches:
+        if launch.outcome == "not-covered" or launch.unjudged:
+            level = "error" if report.strict and launch.name in scope.not_covered(report) else "warning"
+            unjudged = f"; not judged: {', '.join(launch.unjudged)}" if launch.unjudged else ""
+            yield _command(level, "launch", wording.launch_sentence(launch, report) + unjudged)
+    yield _command("notice", "trainconform", summary.headline(report))

@@ -1,14 +1,14 @@
 """`report.html`: one file that needs no network and runs no script."""
 
 import math
-from itertools import groupby
+from functools import partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from trainconform.reports import scope, wording
+from trainconform.reports import scope, summary, wording
 from trainconform.reports.figures import Accuracy
-from trainconform.reports.folding import findings
 from trainconform.reports.model import Check, Report
+from trainconform.reports.problems import faults, obstacles
 
 # Every outcome has a sign and a word, so that nothing is told by colour alone.
 _SIGNS = {
@@ -24,12 +24,6 @@ _SIGNS = {
     "held": "✓",
     "broken": "✗",
     "not covered": "○",
-}
-_MEANINGS = {
-    "conformant": "Every must law of every claimed contract held.",
-    "partial": "All that was selected held, but something was left out or is a known failure. This is no certificate.",
-    "non-conformant": "At least one law is broken, or --strict counts a warning or a gap as a failure.",
-    "error": "No violation was found, but a selected check gave no answer. This is no certificate.",
 }
 
 
@@ -56,15 +50,14 @@ def render_html(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.globals |= {"wording": wording, "signs": _SIGNS, "decades": _decades, "anchor": _anchor}
-    contracts = {name: list(checks) for name, checks in groupby(report.checks, lambda check: check.contract)}
-    unclaimed = [name for name, checks in contracts.items() if all(c.outcome == "not-claimed" for c in checks)]
     return environment.get_template("report.html").render(
         report=report,
-        findings=findings(report),
-        troubles=wording.troubles(report),
+        answer=summary.answer(report),
+        next_steps=summary.next_steps(report),
+        faults=faults(report),
+        obstacles=obstacles(report),
         path=scope.data_path(report),
         gaps=scope.gaps(report),
-        meaning=_MEANINGS[report.verdict],
-        contracts={name: checks for name, checks in contracts.items() if name not in unclaimed},
-        unclaimed=unclaimed,
+        reasons_for=partial(scope.reasons_for, report),
+        contracts=scope.claimed_contracts(report),
     )

@@ -20,7 +20,7 @@ def render_junit(report: Report) -> str:
     for check in report.checks:
         tag = _ELEMENTS.get(check.outcome, "skipped")
         message = f"{wording.label(check)}: {check.message}" if tag == "skipped" else check.message
-        add(check.contract, wording.name(check), tag, message, wording.failure_text(check))
+        add(check.contract, check.name, tag, message, wording.failure_text(check))
     for text, warning in wording.scenarios(report):
         add(
             "scenarios",

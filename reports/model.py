@@ -94,6 +94,10 @@ class Check(Record):
     def contract(self) -> str:
         return self.id.partition(".")[0]
 
+    @property
+    def name(self) -> str:
+        return f"{self.id} on cuda" if self.device == "cuda" else self.id
+
 
 class Coverage(Record):
     """The cases that one probe tried in one mode."""
@@ -156,6 +160,11 @@ class LaunchResult(Record):
     tokens: TokenWeights | None = None
     notes: list[Plain] = Field(default_factory=list)
     """Each says what stood in for a data set or a checkpoint that could not be had."""
+
+    @property
+    def has_a_right_gradient(self) -> bool:
+        """Whether the gradient was compared with the oracle's, and agreed."""
+        return "launch.gradient" in self.held
 
 
 class MovedSeam(Record):
@@ -222,6 +231,14 @@ class Report(Record):
     shims: list[Plain] = Field(default_factory=list)
     functions: dict[Plain, list[Place]] = Field(default_factory=dict)
     """The trainer's functions that ran on each contract's first cases."""
+
+    @property
+    def is_green(self) -> bool:
+        return EXIT_STATUS[self.verdict] == 0
+
+    @property
+    def selected_launches(self) -> list[LaunchResult]:
+        return [launch for launch in self.launches if launch.outcome != "not-selected"]
 
 
 class SavedCase(Record):

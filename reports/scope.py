@@ -11,8 +11,8 @@ _PATH = (
     *("prompts", "advantages", "flatten", "sigmas", "split", "packing", "schedule"),
     *("conditioning", "guidance", "sde", "gradient", "tokens", "objective", "ranks", "launch"),
 )
-# Each is also listed by itself, with its reason.
-_MOST_LAUNCHES = 6
+_OF_DIFFUSION = {"flatten", "sigmas", "split", "schedule", "conditioning", "guidance", "sde", "gradient", "ranks"}
+_OF_LANGUAGE_MODELS = {"packing", "tokens", "objective"}
 _SWITCHED_OFF = " → off"
 
 
@@ -47,33 +47,43 @@ def _step(contract: str, checks: list[Check], report: Report) -> Step:
     return Step(contract, "held", "with warnings" if "warned" in outcomes else "")
 
 
+def claimed_contracts(report: Report) -> dict[str, list[Check]]:
+    """Returns the checks of each contract that the adapter claims, in the order of the data path."""
+    contracts = _by_contract(report).items()
+    return {name: checks for name, checks in contracts if any(check.outcome != "not-claimed" for check in checks)}
+
+
 def data_path(report: Report) -> list[Step]:
-    return [_step(contract, checks, report) for contract, checks in _by_contract(report).items()]
+    return [_step(contract, checks, report) for contract, checks in claimed_contracts(report).items()]
 
 
 def _laws(report: Report, outcome: str) -> Iterator[str]:
     """A contract stands for its laws where all of them have the outcome."""
     for contract, checks in _by_contract(report).items():
-        own = [wording.name(check) for check in checks if check.outcome == outcome]
-        yield from [contract] if len(own) == len(checks) else own
+        names = [check.name for check in checks if check.outcome == outcome]
+        yield from [contract] if len(names) == len(checks) else names
 
 
 def not_covered(report: Report) -> list[str]:
-    """The launches and laws that were selected and could not be judged in full. `--strict` fails on each."""
+    """Returns the launches and laws that were selected and could not be judged in full. `--strict` fails on each."""
     launches = [launch.name for launch in report.launches if launch.outcome == "not-covered" or launch.not_covered]
     return list(dict.fromkeys([*launches, *_laws(report, "not-covered")]))
 
 
-def _first_few(names: Iterable[str]) -> Iterator[str]:
-    names = list(dict.fromkeys(names))
-    yield from names[:_MOST_LAUNCHES]
-    if names[_MOST_LAUNCHES:]:
-        yield f"and {len(names) - _MOST_LAUNCHES} more"
+def _unclaimed_contracts(report: Report) -> list[str]:
+    """Returns those that a trainer of this kind could have. A launch that ran went through all that it does have."""
+    if any(launch.outcome in ("passed", "failed") for launch in report.launches):
+        return []
+    claimed = set(claimed_contracts(report))
+    if claimed == {"launch"}:
+        return []
+    of_other_kinds = [kind for kind in (_OF_DIFFUSION, _OF_LANGUAGE_MODELS) if not claimed & kind]
+    return [name for name in _laws(report, "not-claimed") if not any(name in kind for kind in of_other_kinds)]
 
 
 def _launches(report: Report) -> Iterator[str]:
-    yield from _first_few(launch.name for launch in report.launches if launch.outcome in ("not-covered", "error"))
-    if not wording.selected_launches(report):
+    yield from (launch.name for launch in report.launches if launch.outcome == "not-covered")
+    if not report.selected_launches:
         yield "none was judged, so no law ran with your job's options"
 
 
@@ -83,24 +93,31 @@ def _changes(report: Report) -> Iterator[str]:
         yield f"{report.since.untried:,} in the trainer's package never ran{later}"
 
 
-def gaps(report: Report) -> dict[str, str]:
-    """What the verdict does not cover, by kind."""
-    overrides = [own for launch in report.launches for own in launch.overridden.items()]
+def gaps(report: Report) -> dict[str, list[str]]:
+    """Returns what the verdict does not cover, by kind."""
+    overrides = [override for launch in report.launches for override in launch.overridden.items()]
     kinds: dict[str, Iterable[str]] = {
-        "fails --strict": _first_few(not_covered(report) if report.strict else ()),
+        "fails --strict": not_covered(report) if report.strict else (),
         "launches": _launches(report),
-        "other scripts": _first_few(launch.name for launch in report.launches if launch.outcome == "not-selected"),
-        "run only": (own.part for own in report.launches if own.part),
+        "other scripts": (launch.name for launch in report.launches if launch.outcome == "not-selected"),
+        "run only": (launch.part for launch in report.launches if launch.part),
         "changed lines": _changes(report),
-        "unjudged options": (option for launch in report.launches for option in launch.unjudged),
+        "not judged": (subject for launch in report.launches for subject in launch.unjudged),
         "off in launches": (option for option, change in overrides if change.endswith(_SWITCHED_OFF)),
         "off in other laws": report.forced_off,
-        "known failures": _laws(report, "known-failure"),
         "not driven": _laws(report, "not-covered"),
         "not selected": _laws(report, "not-selected"),
-        "not claimed": _laws(report, "not-claimed"),
-        "scenarios": (own.name for own in report.scenarios if own.would == "take too long"),
+        "not claimed": _unclaimed_contracts(report),
+        "scenarios": (scenario.name for scenario in report.scenarios if scenario.would == "take too long"),
         "devices": [] if "cuda" in wording.devices(report) else ["cuda"],
     }
-    listed = {kind: ", ".join(dict.fromkeys(names)) for kind, names in kinds.items()}
+    listed = {kind: list(dict.fromkeys(names)) for kind, names in kinds.items()}
     return {kind: names for kind, names in listed.items() if names}
+
+
+def reasons_for(report: Report, kind: str) -> list[tuple[str, str]]:
+    """Returns each name among the gaps of this kind with the reason, if that kind has reasons."""
+    if kind == "not judged":
+        return list(dict.fromkeys(entry for launch in report.launches for entry in launch.unjudged.items()))
+    outcome = {"launches": "not-covered", "other scripts": "not-selected"}.get(kind)
+    return [(launch.name, launch.reason) for launch in report.launches if launch.outcome == outcome]

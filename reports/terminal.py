@@ -1,16 +1,18 @@
-"""What a run prints."""
+"""What a run prints: whether you may merge, what is wrong and where, and what to do next."""
 
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
 
-from trainconform.reports import scope, wording
+from trainconform.reports import scope, summary, wording
 from trainconform.reports.base import plain
-from trainconform.reports.folding import Finding, findings
-from trainconform.reports.model import Check, Report
+from trainconform.reports.model import LaunchResult, Report
+from trainconform.reports.problems import Fault, faults, obstacles
 from trainconform.reports.secrets import hidden
 
 _STYLES = {
@@ -23,6 +25,19 @@ _STYLES = {
     "partial": "bold yellow",
     "conformant": "bold green",
 }
+# With the opening line, two lines of progress, the verdict and the report's path, a pass then takes 15 lines.
+_LINES_ABOUT_A_PASS = 10
+_MOST_FAULTS_IN_DETAIL = 5
+_MOST_LAUNCHES_BY_THEMSELVES = 2
+_MOST_NAMES = 3
+# These gaps are the same in every run on a trainer, so only the report and --verbose list them.
+_STANDING_GAPS = ("off in launches", "off in other laws", "devices")
+_SECONDS_UNTIL_PROGRESS, _MOST_SECONDS_BETWEEN_PROGRESS = 30.0, 300.0
+
+
+class _Line(NamedTuple):
+    text: str
+    style: str = ""
 
 
 class _Console(Console):
@@ -31,69 +46,131 @@ class _Console(Console):
         self.quiet = True
 
 
+def _block(lines: list[str], style: str) -> list[_Line]:
+    return [_Line(""), _Line(lines[0], style), *map(_Line, lines[1:])]
+
+
+def _table(title: str, rows: Iterable[tuple[str, str]]) -> list[_Line]:
+    return [_Line(title, "bold"), *(_Line(f"  {heading:<17} {text}") for heading, text in rows)]
+
+
+def _one_line(fault: Fault) -> _Line:
+    text = wording.failure_lines(fault.root)[0]
+    if fault.followers:
+        text += f" (so also {wording.first_few((check.name for check in fault.followers), _MOST_NAMES)})"
+    if fault.root.excuse == "accepted":
+        text += f" ({fault.root.known_reason})"
+    return _Line(text, _STYLES[fault.root.outcome])
+
+
+def _shortened(sections: list[list[_Line]], most_lines: int) -> list[list[_Line]]:
+    """Cuts the ends off the longest sections until all fit, and says in each how much is missing."""
+    lengths = [len(section) for section in sections]
+    while sum(lengths) > most_lines and max(lengths) > 2:
+        lengths[lengths.index(max(lengths))] -= 1
+    return [
+        section
+        if length == len(section)
+        else [*section[: length - 1], _Line(f"  and {len(section) - length + 1} more lines, which --verbose shows")]
+        for section, length in zip(sections, lengths, strict=True)
+    ]
+
+
 class Terminal:
     def __init__(self, *, verbose: bool = False, asked: Collection[str] = ()) -> None:
-        """A warning or a known failure is one line, unless all are wanted or its law is among the `asked`."""
+        """A fault is printed in full with `verbose`, or if one of its laws is among those `asked` for by id."""
         self._verbose, self._asked = verbose, asked
-        # No wrapping: a line then never starts with a trainer's text, and a command can be copied.
+        # Nothing is wrapped, so that no line starts with a trainer's text, and a command can be copied.
         self._console = _Console(soft_wrap=True, highlight=False)
 
     def say(self, line: str, style: str = "") -> None:
         self._console.print(Text(plain(hidden(line)), style))
 
+    def _say_all(self, lines: Iterable[_Line]) -> None:
+        for line in lines:
+            self.say(*line)
+
     @contextmanager
-    def progress(self) -> Iterator[Callable[[int, int], None]]:
-        with self._console.status("loading the adapter") as status:
-            yield lambda done, total: status.update(f"checking: {done} of {total} probes done")
+    def progress(self) -> Iterator[Callable[[str], None]]:
+        """Gives a function that shows what is being done: beside a spinner, or in a log now and then as a line."""
+        started, next_line = time.monotonic(), _SECONDS_UNTIL_PROGRESS
 
-    def contract(self, checks: list[Check]) -> None:
-        gravest = next((outcome for outcome in _STYLES if any(c.outcome == outcome for c in checks)), "")
-        cases = max(check.cases for check in checks)
-        self.say(f"  {checks[0].contract:<13} {wording.counts(checks)} ({cases:,} cases)", _STYLES.get(gravest, ""))
+        def show(doing: str) -> None:
+            nonlocal next_line
+            seconds = time.monotonic() - started
+            if self._console.is_terminal:
+                status.update(Text(f"{doing} ({seconds:.0f} s)"))
+            elif seconds >= next_line:
+                self.say(f"  {doing} ({seconds:.0f} s)")
+                next_line = seconds + min(2 * seconds, _MOST_SECONDS_BETWEEN_PROGRESS)
 
-    def findings(self, report: Report) -> None:
-        """The gravest come last, next to the verdict, where a terminal is read."""
-        for text, warning in wording.scenarios(report):
-            self.say(f"{'WARNED scenario' if warning else 'Scenario'} {text}", _STYLES["warned"] * warning)
-        in_full: list[Finding] = []
-        in_brief: list[Finding] = []
-        for finding in sorted(findings(report), key=lambda finding: finding.root.outcome == "failed"):
-            is_asked_for = self._verbose or any(own.id in self._asked for own in (finding.root, *finding.followers))
-            (in_full if is_asked_for or finding.root.outcome == "failed" else in_brief).append(finding)
-        for check, followers in in_brief:
-            also = f" (so also {', '.join(map(wording.name, followers))})" if followers else ""
-            also += f" ({check.known_reason})" * (check.excuse == "accepted")
-            self.say(wording.failure_lines(check)[0] + also, _STYLES[check.outcome])
-        if in_brief:
-            self.say("With --verbose, and in the report, these are told in full.", "dim")
-        for check, followers in in_full:
-            self._block(wording.failure_lines(check, followers), _STYLES[check.outcome])
-        for trouble in wording.troubles(report):
-            self._block(trouble.lines, _STYLES[trouble.outcome])
-        self.say("")
+        with self._console.status("starting") as status:
+            yield show
 
-    def _block(self, lines: list[str], style: str) -> None:
-        self.say("")
-        self.say(lines[0], style)
-        for line in lines[1:]:
-            self.say(line)
+    def _is_wanted_in_full(self, fault: Fault) -> bool:
+        return self._verbose or any(check.id in self._asked for check in (fault.root, *fault.followers))
 
-    def _table(self, title: str, rows: Iterable[tuple[str, str]]) -> None:
-        self.say(title, "bold")
-        for label, text in rows:
-            self.say(f"  {label:<17} {text}")
+    def _problems(self, report: Report) -> tuple[list[_Line], list[_Line]]:
+        """Returns the blocks about what blocks the merge or was asked for, and a line for each other problem."""
+        blocks, lines = list[_Line](), list[_Line]()
+        for number, fault in enumerate(faults(report)):
+            in_full = self._is_wanted_in_full(fault)
+            if in_full or (fault.root.outcome == "failed" and number < _MOST_FAULTS_IN_DETAIL):
+                blocks += _block(wording.failure_lines(*fault, in_full=in_full), _STYLES[fault.root.outcome])
+            else:
+                lines.append(_one_line(fault))
+        for obstacle in obstacles(report):
+            blocks += _block(wording.obstacle_lines(obstacle), _STYLES[obstacle.outcome])
+        for text, is_warning in wording.scenarios(report):
+            if is_warning:
+                lines.append(_Line(f"WARNED scenario {text}", _STYLES["warned"]))
+            elif self._verbose:
+                lines.append(_Line(f"Scenario {text}"))
+        return blocks, lines
 
-    def conclude(self, report: Report, folder: Path) -> None:
-        self.findings(report)
-        for result in wording.selected_launches(report):
-            self.say(f"Launch {wording.launch(result)}", _STYLES.get(result.outcome, ""))
-            for label, text in [("trains", result.objective), *(("stood in", note) for note in result.notes)]:
-                if text and not (result.same_as or result.part):
-                    self.say(f"  {label:<15} {text}")
-        if report.since:
-            self._table(wording.since(report.since), wording.since_rows(report.since))
-        self._table("Not covered:", scope.gaps(report).items())
-        if report.displaced:
-            self.say(wording.displaced(report.displaced), _STYLES["failed"])
-        self.say(f"Report: {folder / 'report.html'}")
-        self.say(f"{wording.headline(report)} ({report.seconds:.0f} s)", _STYLES[report.verdict])
+    def _launches(self, report: Report) -> Iterator[_Line]:
+        # In a red run, a launch without an answer has been printed as an error.
+        launches = [launch for launch in report.selected_launches if report.is_green or launch.outcome != "error"]
+        if self._verbose or len(launches) <= _MOST_LAUNCHES_BY_THEMSELVES:
+            for launch in launches:
+                yield _Line(f"Launch {wording.launch_sentence(launch, report)}", _STYLES.get(launch.outcome, ""))
+                if launch.objective and not launch.same_as:
+                    yield _Line(f"  {'trains':<15} {launch.objective}")
+                yield from (_Line(f"  {'stood in':<15} {note}") for note in launch.notes)
+            return
+        by_outcome: dict[str, list[LaunchResult]] = {}
+        for launch in sorted(launches, key=lambda launch: launch.has_a_right_gradient):
+            # The others are listed with the gaps.
+            if launch.outcome != "not-covered":
+                by_outcome.setdefault(wording.launch_outcome(launch, report), []).append(launch)
+        for outcome, alike in by_outcome.items():
+            names = wording.first_few((launch.name for launch in alike), _MOST_NAMES)
+            each = "Launch" if len(alike) == 1 else f"Each of {len(alike)} launches"
+            yield _Line(f"{each} {outcome}: {names}", _STYLES.get(alike[0].outcome, ""))
+
+    def _gaps(self, report: Report) -> list[_Line]:
+        gaps = scope.gaps(report)
+        if self._verbose:
+            rows = [(kind, ", ".join(names)) for kind, names in gaps.items()]
+        else:
+            rows = [(kind, wording.first_few(gaps[kind], _MOST_NAMES)) for kind in gaps if kind not in _STANDING_GAPS]
+        return _table("Not covered:", rows) if rows else []
+
+    def problems(self, report: Report) -> None:
+        blocks, lines = self._problems(report)
+        self._say_all([*blocks, *lines])
+
+    def conclude(self, report: Report, folder: Path, init: str = "trainconform init") -> None:
+        """`init` is the command that would write this run's source and launches into the settings."""
+        self.say(f"{summary.headline(report)} ({report.seconds:.0f} s)", _STYLES[report.verdict])
+        blocks, lesser_problems = self._problems(report)
+        self._say_all([*blocks, _Line("")] if blocks else [])
+        changes = _table(wording.since(report.since), wording.since_rows(report.since)) if report.since else []
+        ending = [_Line(wording.displaced(report.displaced), _STYLES["failed"])] if report.displaced else []
+        for number, step in enumerate(summary.next_steps(report, init)):
+            ending.append(_Line(f"{'' if number else 'Next:':<6}{step}", "bold"))
+        sections = [lesser_problems, list(self._launches(report)), changes, self._gaps(report)]
+        if report.is_green and not self._verbose:
+            sections = _shortened(sections, _LINES_ABOUT_A_PASS - len(ending))
+        self._say_all(line for section in [*sections, ending] for line in section)
+        self.say(f"The full report on {wording.subject(report)}: {folder / 'report.html'}")

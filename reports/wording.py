@@ -1,11 +1,11 @@
 """The sentences that the terminal, the HTML, JUnit and CI summaries share."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 from trainconform.reports.figures import Layout
-from trainconform.reports.model import Check, Displaced, LaunchResult, Outcome, Report
+from trainconform.reports.model import Check, Displaced, LaunchResult, Report
+from trainconform.reports.problems import Obstacle
 from trainconform.reports.since import Since, spans
 
 # In the order in which a reader needs them.
@@ -22,6 +22,10 @@ OUTCOME_WORDS = {
     "not-selected": "not selected",
 }
 _MOST_FILES_NAMED = 8
+# These rows of a failure explain the law, and are not needed to find the fault.
+_BACKGROUND = ("law", "cost", "declared", "also")
+THE_GRADIENT = "the gradient"
+"""The key in a launch's `unjudged` that says why its gradient was not judged."""
 FAULT_MARKS = {"repeated": "×", "split": "÷", "invalid": "?", "over-cap": "!"}
 
 
@@ -47,13 +51,21 @@ def devices(report: Report) -> str:
     return " and ".join(sorted(ran))
 
 
-def _lines(count: int) -> str:
-    return f"{count:,} changed line{'s' * (count != 1)}"
+def plural(count: int, noun: str, several: str = "") -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {several or noun + 's'}"
+
+
+def first_few(names: Iterable[str], most: int) -> str:
+    """Lists the distinct names, as in "a, b and 7 more"."""
+    names = list(dict.fromkeys(names))
+    return ", ".join(names) if len(names) <= most + 1 else f"{', '.join(names[:most])} and {len(names) - most} more"
 
 
 def since(changes: Since) -> str:
     ran, never = changes.count(ran=True), changes.count(ran=False)
-    return f"Since {changes.ref}: {_lines(ran)} ran on the way to a judged result, and {never:,} did not"
+    return (
+        f"Since {changes.ref}: {plural(ran, 'changed line')} ran on the way to a judged result, and {never:,} did not"
+    )
 
 
 def changed_lines(changes: Since, *, ran: bool) -> Iterator[str]:
@@ -67,8 +79,7 @@ def since_rows(changes: Since) -> Iterator[tuple[str, str]]:
     yield from (("ran", place) for place in changed_lines(changes, ran=True))
     yield from (("never ran", place) for place in changed_lines(changes, ran=False))
     if changes.untraced:
-        more = len(changes.untraced) - _MOST_FILES_NAMED
-        yield "not traced", ", ".join(changes.untraced[:_MOST_FILES_NAMED]) + (f" and {more} more" if more > 0 else "")
+        yield "not traced", first_few(changes.untraced, _MOST_FILES_NAMED)
 
 
 def changes_that_may_bear(changes: Since) -> Iterator[str]:
@@ -82,64 +93,29 @@ def displaced(earlier: Displaced) -> str:
     return f"An earlier run into this folder failed {', '.join(earlier.failures)}. Its report is in {earlier.folder}"
 
 
-def headline(report: Report) -> str:
-    untried = f"; {_lines(report.since.untried)} never ran" if report.since and report.since.untried else ""
-    return f"{report.verdict}: {subject(report)} on {devices(report)}; {counts(report.checks)}{untried}"
-
-
-def name(check: Check) -> str:
-    return check.id + (" on cuda" if check.device == "cuda" else "")
-
-
-class Trouble(NamedTuple):
-    """Why some checks were not judged."""
-
-    outcome: Outcome
-    checks: list[Check]
-    message: str
-    remedy: list[str]
-
-    @property
-    def lines(self) -> list[str]:
-        head = f"{self.outcome.upper()} {affected(self.checks)}: {self.message}"
-        return [head, *(f"  {line}" for line in self.remedy)]
-
-
-def troubles(report: Report) -> list[Trouble]:
-    """By message: one broken import is one problem, however many checks it stops. Launches tell their own."""
-    remedies = {seam.message: seam.remedy for seam in report.moved}
-    grouped: dict[tuple[Outcome, str], list[Check]] = {}
-    for check in report.checks:
-        is_told_by_a_launch = check.contract == "launch" and check.id != "launch.unchanged"
-        if check.outcome == "error" or (check.outcome == "not-covered" and not is_told_by_a_launch):
-            grouped.setdefault((check.outcome, check.message), []).append(check)
-    return [Trouble(outcome, checks, text, remedies.get(text, [])) for (outcome, text), checks in grouped.items()]
-
-
-def affected(checks: list[Check]) -> str:
-    if len(checks) <= 2:
-        return ", ".join(map(name, checks))
-    contracts = dict.fromkeys(check.contract for check in checks)
-    return f"{len(checks)} checks of {', '.join(contracts) if len(contracts) <= 4 else f'{len(contracts)} contracts'}"
-
-
 def details(check: Check) -> Iterator[tuple[str, str]]:
-    witness = check.failure
-    rows = [("law", check.statement), ("cost", check.cost)] if witness else []
-    if witness:
-        mode = "" if witness.mode == "default" else f" (mode {witness.mode})"
+    """Yields a heading and a text for each thing that is known of a broken law, with the place first."""
+    rows = []
+    if witness := check.failure:
+        if check.contract == "launch":
+            case = "launch", witness.case
+        else:
+            case = "smallest case", witness.case + ("" if witness.mode == "default" else f" (mode {witness.mode})")
         rows += [
-            ("smallest case", witness.case + mode),
+            ("where", f"{witness.where} {witness.where.function}".strip() if witness.where else ""),
+            *(("changed", place) for place in witness.changed),
+            case,
             ("expected", witness.expected),
             ("got", witness.got),
             ("blame", witness.blame),
-            ("where", f"{witness.where} {witness.where.function}".strip() if witness.where else ""),
-            *(("changed", place) for place in witness.changed),
-            ("declared", witness.declared),
-            ("would hold with", witness.would_hold),
             ("usual cause", check.cause.removeprefix("Usually ")),
+            ("would hold with", witness.would_hold),
+            ("law", check.statement),
+            ("cost", check.cost),
+            ("declared", witness.declared),
         ]
-    rows += [("in modes", ", ".join(check.broken_modes))] if len(check.broken_modes) > 1 else []
+    if len(check.broken_modes) > 1:
+        rows.append(("in launches" if check.contract == "launch" else "in modes", ", ".join(check.broken_modes)))
     rows += [("also", other) for other in check.also]
     rows += [(f"{check.excuse or 'known'} because", check.known_reason or ""), ("replay", check.replay or "")]
     return ((heading, text) for heading, text in rows if text)
@@ -162,40 +138,59 @@ def layout_legend(layout: Layout) -> str:
     return ", ".join(marks + ["only the first part is shown"] * layout.cut)
 
 
-def failure_lines(check: Check, followers: Iterable[Check] = ()) -> list[str]:
-    rows = [*details(check), *(("so also", f"{name(other)}: {other.message}") for other in followers)]
+def failure_lines(check: Check, followers: Sequence[Check] = (), *, in_full: bool = True) -> list[str]:
+    """Unless they are wanted `in_full`, the lines hold only what it takes to find and mend the fault."""
+    rows = [row for row in details(check) if in_full or row[0] not in _BACKGROUND]
+    if in_full:
+        rows += [("so also", f"{follower.name}: {follower.message}") for follower in followers]
+    elif followers:
+        rows.append(("so also", ", ".join(follower.name for follower in followers)))
     for figure in check.failure.figures if check.failure else ():
         if isinstance(figure, Layout):
-            after_got = next((at + 1 for at, (heading, _) in enumerate(rows) if heading == "got"), len(rows))
+            after_got = next((index + 1 for index, (heading, _) in enumerate(rows) if heading == "got"), len(rows))
             rows[after_got:after_got] = _layout_rows(figure)
-    return [f"{label(check).upper()} {name(check)}: {check.message}", *(f"  {k:<15} {text}" for k, text in rows)]
+    head = f"{label(check).upper()} {check.name}: {check.message}"
+    return [head, *(f"  {heading:<15} {text}" for heading, text in rows)]
 
 
-def failure_text(check: Check, followers: Iterable[Check] = ()) -> str:
+def failure_text(check: Check, followers: Sequence[Check] = ()) -> str:
     return "\n".join(failure_lines(check, followers))
 
 
-def selected_launches(report: Report) -> list[LaunchResult]:
-    return [result for result in report.launches if result.outcome != "not-selected"]
+def obstacle_lines(obstacle: Obstacle) -> list[str]:
+    head = f"{obstacle.outcome.upper()} {obstacle.subject}: {obstacle.message}"
+    return [head, *(f"  {line}" for line in obstacle.remedy)]
 
 
-def launch(result: LaunchResult) -> str:
-    on_cuda = " on cuda" if result.device == "cuda" else ""
-    reason = (f" {result.part}" if result.part else "") + ("" if result.outcome == "passed" else f": {result.reason}")
-    unjudged = f"; unjudged: {', '.join(result.unjudged)}" if result.unjudged else ""
-    outcome = {"error": "gave no answer", "not-covered": "is not covered"}.get(result.outcome, result.outcome)
-    return f"{result.name}{on_cuda} {outcome}{reason}{unjudged}"
+def launch_outcome(launch: LaunchResult, report: Report) -> str:
+    """Says what became of a launch, as the predicate of a sentence about it."""
+    if launch.outcome == "passed":
+        passed = f"passed {launch.part}" if launch.part else "passed"
+        return passed if launch.has_a_right_gradient else f"{passed}, but its gradient was not judged"
+    if launch.outcome == "failed":
+        blocks = any(
+            check.contract == "launch" and check.outcome == "failed" and launch.mode in check.broken_modes
+            for check in report.checks
+        )
+        return "failed" if blocks else "has only known problems"
+    return "gave no answer" if launch.outcome == "error" else "is not covered"
+
+
+def launch_sentence(launch: LaunchResult, report: Report) -> str:
+    name = f"{launch.name} on cuda" if launch.device == "cuda" else launch.name
+    reason = {"passed": launch.unjudged.get(THE_GRADIENT), "failed": None}.get(launch.outcome, launch.reason)
+    return f"{name} {launch_outcome(launch, report)}" + (f": {reason}" if reason else "")
 
 
 def scenarios(report: Report) -> list[tuple[str, bool]]:
-    """A sentence for each fate of a scenario, and whether it is a warning. Modes with one fate share one."""
+    """Returns a sentence for each result of a scenario, and whether it is a warning. Modes that agree share one."""
     modes: dict[tuple[str, str, str, bool], list[str]] = {}
-    for own in report.scenarios:
-        fate = f"run and drop {own.dropped:.1%} of the samples" if own.would == "run" else own.would
-        fate += f": {own.message}" if own.message else ""
-        modes.setdefault((own.name, own.contract, fate, own.warning), []).append(own.mode)
-    told = []
-    for (scenario, contract, fate, warning), names in modes.items():
-        where = ", ".join(name for name in [contract, *names] if name not in ("", "default"))
-        told.append((f"{scenario}{f' ({where})' if where else ''} would {fate}", warning))
-    return told
+    for scenario in report.scenarios:
+        result = f"run and drop {scenario.dropped:.1%} of the samples" if scenario.would == "run" else scenario.would
+        result += f": {scenario.message}" if scenario.message else ""
+        modes.setdefault((scenario.name, scenario.contract, result, scenario.warning), []).append(scenario.mode)
+    sentences = []
+    for (name, contract, result, is_warning), names in modes.items():
+        where = ", ".join(part for part in [contract, *names] if part not in ("", "default"))
+        sentences.append((f"{name}{f' ({where})' if where else ''} would {result}", is_warning))
+    return sentences

@@ -1,5 +1,6 @@
 """`trainconform init`"""
 
+import os
 import shlex
 from argparse import Namespace
 from pathlib import Path
@@ -8,11 +9,12 @@ from trainconform.cli.pinning import pin
 from trainconform.cli.scaffold import render, write_files
 from trainconform.contract.errors import UsageError
 from trainconform.fixtures.jobs.documented import documented_commands
+from trainconform.reports.secrets import secrets_in_words
 from trainconform.reports.terminal import Terminal
 from trainconform.runner.journal import Order
-from trainconform.runner.settings import settings_above, settings_in
+from trainconform.runner.settings import Settings, settings_above, settings_in
 from trainconform.runner.survey import Surveyed, survey_in_child
-from trainconform.runner.target import Target, existing_folder, recognise
+from trainconform.runner.target import choose_target, existing_folder, located, recognise
 
 _ADAPTER_FILE = "conformance_adapter.py"
 _SIGNS_OF_A_JOB = (
@@ -42,47 +44,79 @@ def _language_jobs(folder: Path) -> list[str]:
     ]
 
 
-def main(args: Namespace) -> int:
-    folder = existing_folder(args.source, Path.cwd())
-    if not (args.pin and settings_in(folder)) or args.force:
-        _write(folder, force=args.force)
-    file = settings_in(folder)
-    return pin(file) if args.pin and file else 0
+def _from_the_source(launch: str, folder: Path) -> str:
+    """A FILE on the command line may count from the current folder. In the settings it counts from theirs."""
+    file, *arguments = shlex.split(located(launch, Path.cwd()))
+    if secrets_in_words(arguments):
+        raise UsageError("the launch holds a secret, which does not belong in the settings; pass it in the environment")
+    return shlex.join([os.path.relpath(file, folder) if Path(file).is_absolute() else file, *arguments])
 
 
-def _write(folder: Path, *, force: bool) -> None:
-    other = None if (folder / "trainconform.toml").exists() else settings_above(folder)
-    if other and (other.path.parent == folder or not force):
-        raise UsageError(f"{other.path} already holds the settings, so nothing was written")
-    known = recognise(folder)
-    found: list[Surveyed] = []
-    if known:
-        found = survey_in_child(Order(target=Target(adapter=known, source=folder, base=folder), laws=[]))
-    elif jobs := _language_jobs(folder):
-        known, commands = "job", documented_commands(folder, {folder / script for script in jobs}.__contains__)
-        found = [Surveyed(name=shlex.quote(script)) for script in jobs]
-        found += [Surveyed(name=command, is_only_offered=True) for command in commands.values()]
-    offered = [launch.name for launch in found if launch.is_only_offered]
-    found = [launch for launch in found if not launch.is_only_offered]
-    # A broken launch is named too, or the settings would be what hides it.
-    launches = [launch.name for launch in found if launch.is_supported]
-    adapter = known or f"{_ADAPTER_FILE}:MyTrainer"
-    settings = render("settings", adapter=adapter, launches=launches, offered=offered, scenarios=_scenarios(found))
-    files = {"trainconform.toml": settings}
-    if known == "job":
-        advice = "Next: add each launch's ARGs in trainconform.toml, `trainconform run`, and `trainconform ci github`."
-    elif known:
-        advice = f"This is a fork of {known}. Next, in it: `trainconform run`, and then `trainconform ci github`."
+def _find_launches(adapter: str | None, folder: Path) -> list[Surveyed]:
+    if adapter not in (None, "job"):
+        return survey_in_child(
+            Order(target=choose_target(None, None, Settings(adapter=adapter, source="."), folder), laws=[])
+        )
+    scripts = _language_jobs(folder)
+    commands = documented_commands(folder, {folder / script for script in scripts}.__contains__)
+    offered = [Surveyed(name=command, is_only_offered=True) for command in commands.values()]
+    return [Surveyed(name=shlex.quote(script)) for script in scripts] + offered
+
+
+def _adapter_from_the_source(adapter: str, folder: Path) -> str:
+    file, _, member = adapter.rpartition(":")
+    return f"{os.path.relpath(file, folder)}:{member}" if file.endswith(".py") else adapter
+
+
+def _print_launches(terminal: Terminal, launches: list[Surveyed]) -> None:
+    for launch in launches:
+        if launch.is_only_offered:
+            terminal.say(f"A document gives this launch, which is in the settings as a comment: {launch.name}")
+        elif not launch.is_supported:
+            terminal.say(f"{launch.name} is not covered: {launch.obstacle}")
+        elif launch.obstacle:
+            terminal.say(f"Named the launch {launch.name}, which does not start here: {launch.obstacle}")
+        else:
+            terminal.say(f"Named the launch {launch.name}")
+
+
+def _write_settings(args: Namespace, folder: Path) -> str:
+    """Returns a sentence on what to do next."""
+    existing = None if (folder / "trainconform.toml").exists() else settings_above(folder)
+    if existing and (existing.path.parent == folder or not args.force):
+        raise UsageError(f"{existing.path} already holds the settings, so nothing was written")
+    adapter = _adapter_from_the_source(args.adapter, folder) if args.adapter else recognise(folder)
+    if args.launch:
+        launches = [Surveyed(name=_from_the_source(launch, folder)) for launch in args.launch]
     else:
+        launches = _find_launches(adapter, folder)
+    adapter = adapter or ("job" if launches else None)
+    settings = render(
+        "settings",
+        adapter=adapter or f"{_ADAPTER_FILE}:MyTrainer",
+        # A broken launch is named too, or the settings would be what hides it.
+        launches=[launch.name for launch in launches if launch.is_supported and not launch.is_only_offered],
+        offered=[launch.name for launch in launches if launch.is_only_offered],
+        scenarios=_scenarios(launches),
+    )
+    files, advice = {"trainconform.toml": settings}, "Next: `trainconform run`, and then `trainconform ci github`."
+    if adapter is None:
         files[_ADAPTER_FILE] = render("adapter", name=folder.name.encode(errors="replace").decode())
         advice = f"No shipped adapter fits this trainer. Next: fill in {_ADAPTER_FILE}, and `trainconform run`."
-    write_files(folder, files, force=force)
-    for launch in found:
-        if not launch.is_supported:
-            Terminal().say(f"{launch.name} is not covered: {launch.obstacle}")
-        else:
-            trouble = launch.obstacle and f", which does not start here: {launch.obstacle}"
-            Terminal().say(f"Named the launch {launch.name}{trouble}")
-    for command in offered:
-        Terminal().say(f"A document gives this launch, which is in the settings as a comment: {command}")
-    Terminal().say(advice)
+    elif adapter == "job" and not args.launch:
+        advice = "Next: add each launch's ARGs in trainconform.toml, `trainconform run`, and `trainconform ci github`."
+    write_files(folder, files, force=args.force)
+    _print_launches(Terminal(), launches)
+    return advice
+
+
+def main(args: Namespace) -> int:
+    folder = existing_folder(args.source, Path.cwd())
+    if not args.pin:
+        Terminal().say(_write_settings(args, folder))
+        return 0
+    if args.force or args.launch or args.adapter or not settings_in(folder):
+        _write_settings(args, folder)
+    file = settings_in(folder)
+    assert file is not None
+    return pin(file)

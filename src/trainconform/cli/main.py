@@ -93,6 +93,8 @@ def _parser() -> argparse.ArgumentParser:
 
     init = command("init", "write settings, and an adapter if one is needed, into a fork")
     init.add_argument("--source", metavar="DIR", default=".", help="the fork (default: this folder)")
+    init.add_argument("--adapter", metavar="NAME|FILE.py:OBJECT|MODULE:OBJECT", help="the adapter that drives it")
+    init.add_argument("--launch", action="append", metavar="'FILE [ARG ...]'", help="name this launch, and no other")
     init.add_argument("--pin", action="store_true", help="run the checks, and list today's failures as known")
     init.add_argument("--force", action="store_true", help="overwrite files that exist")
 

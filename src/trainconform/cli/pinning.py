@@ -7,8 +7,8 @@ import tomlkit
 
 from trainconform.conformance import all_laws
 from trainconform.fixtures.sweeps.results import Known
-from trainconform.reports import wording
 from trainconform.reports.model import EXIT_STATUS, Check, Report
+from trainconform.reports.problems import obstacles
 from trainconform.reports.terminal import Terminal
 from trainconform.runner.certify import Certification
 from trainconform.runner.files import read_text, write_text
@@ -33,7 +33,7 @@ def _survey(file: SettingsFile, terminal: Terminal) -> Report:
         objective=settings.objective,
     )
     with terminal.progress() as on_progress:
-        certification = Certification(order, default_workers(), on_contract=terminal.contract, on_progress=on_progress)
+        certification = Certification(order, default_workers(), on_progress=on_progress)
         report = certification.run()
     if certification.interrupted:
         raise KeyboardInterrupt
@@ -78,8 +78,8 @@ def pin(file: SettingsFile) -> int:
     for key in sorted(listed.keys() - entries.keys()):
         if not by_mode(known_key(key)[0], entries):
             terminal.say(f"Removed {key}, which no longer fails ({listed[key].reason})")
-    errors = [trouble for trouble in wording.troubles(report) if trouble.outcome == "error"]
-    for trouble in errors:
-        terminal.say(f"{wording.affected(trouble.checks)} gave no answer, which cannot be pinned: {trouble.message}")
+    errors = [obstacle for obstacle in obstacles(report) if obstacle.outcome == "error"]
+    for error in errors:
+        terminal.say(f"{error.subject} gave no answer, which cannot be pinned: {error.message}")
     terminal.say(f"Known failures in {file.path}: {len(entries)}. `trainconform run --verbose` tells each in full.")
     return EXIT_STATUS["error"] if errors else 0

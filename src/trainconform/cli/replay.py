@@ -81,7 +81,7 @@ def main(args: Namespace) -> int:
     with laid_out(base, settings_above(folder)) if base else nullcontext() as other:
         certification = Certification(order, strict=saved.strict, other=other)
         report = certification.run()
-    terminal.findings(report)
+    terminal.problems(report)
     (check,) = (check for check in report.checks if check.id == saved.law)
     if check.outcome in ("passed", "not-applicable"):
         terminal.say(f"{check.outcome.upper()} {check.id}: {check.message or 'the law holds on this case'}")

@@ -1,6 +1,7 @@
 """`trainconform run`"""
 
 import json
+import shlex
 from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
@@ -115,6 +116,17 @@ def _announcement(order: Order, file: SettingsFile | None) -> str:
     return f"Certifying {Path(target.adapter).name} in {place} on {order.device}{settings}"
 
 
+def _init_command(args: Namespace, file: SettingsFile | None) -> str:
+    """Returns the command that writes or updates the settings for what this run judges."""
+    words = ["trainconform", "init"]
+    if args.source is not None and Path(args.source).resolve() != Path.cwd().resolve():
+        words += ["--source", args.source]
+    if file is None:
+        words += ["--adapter", args.adapter] if args.adapter else []
+        words += [word for launch in args.launch or () for word in ("--launch", launch)]
+    return shlex.join(words)
+
+
 def main(args: Namespace) -> int:
     variables = torchrun_variables()
     leads = variables is None or variables["RANK"] == "0"
@@ -147,13 +159,12 @@ def _certify(args: Namespace, order: Order, settings: Settings, file: SettingsFi
                 stage=args.stage,
                 base=base,
                 other=other,
-                on_contract=terminal.contract,
                 on_progress=on_progress,
             )
             report = certification.run()
         report.settings_file = str(file.path) if file else None
         output.write(args.out, report, certification.cases)
-    terminal.conclude(report, args.out)
+    terminal.conclude(report, args.out, _init_command(args, file))
     if certification.interrupted:
         raise KeyboardInterrupt
     return EXIT_STATUS[report.verdict]

@@ -92,6 +92,10 @@ class Launcher:
         """
         return {}
 
+    def dataset_size(self, given: Mapping[str, Any], source: Path) -> int | None:
+        """Returns how many prompts the launch draws from, if its data is at hand. Paths count from `source`."""
+        return None
+
     def arguments(self, run: Run) -> Mapping[str, Any]:
         """What to override besides `options`, by flag. True is a bare flag, and None removes those that match."""
         return {}

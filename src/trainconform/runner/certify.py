@@ -13,6 +13,7 @@ from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError
 from trainconform.contract.laws import Law
 from trainconform.contract.policies import CONTRACTS
+from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.sweeps.examination import device_of
 from trainconform.fixtures.sweeps.results import (
     ALL_MODES,
@@ -28,7 +29,7 @@ from trainconform.reports.base import plain
 from trainconform.reports.model import Check, LaunchResult, Report, SavedCase, ScenarioResult
 from trainconform.reports.secrets import hidden, secrets_in, secrets_in_words, without_secrets
 from trainconform.reports.since import Since
-from trainconform.runner import identity, verdict
+from trainconform.runner import guards, identity, verdict
 from trainconform.runner.against import gate
 from trainconform.runner.against.commit import TRAILER, UNCHANGED, OtherCommit
 from trainconform.runner.journal import Journal, Loaded, Order
@@ -38,6 +39,7 @@ from trainconform.runner.since.history import Base
 from trainconform.runner.since.unseen import Seen
 from trainconform.runner.stages import home_stage
 from trainconform.runner.supervisor import Supervisor, new_journal
+from trainconform.runner.survey import survey_in_child
 
 
 def _laws_of(contract: str) -> list[str]:
@@ -56,15 +58,12 @@ class Certification:
     """What --since or --against names."""
     other: OtherCommit | None = None
     """Under --against."""
-    on_contract: Callable[[list[Check]], None] = lambda checks: None
-    """Told each contract's selected checks as soon as they have ended."""
-    on_progress: Callable[[int, int], None] = lambda done, total: None
+    on_progress: Callable[[str], None] = lambda doing: None
+    """Is given a few words on what is being checked, many times a second."""
 
     interrupted: bool = field(default=False, init=False)
     cases: dict[str, SavedCase] = field(default_factory=dict, init=False)
     """The failing cases, by their file name relative to the report."""
-    _told: set[str] = field(default_factory=set, init=False)
-    _held_back: set[str] = field(default_factory=set, init=False)
     _inherited: dict[str, gate.Pins] = field(default_factory=dict, init=False)
     _has_loaded: bool = field(default=False, init=False)
 
@@ -82,14 +81,23 @@ class Certification:
         names_a_launch = self.order.launches and self._selected("launch")
         if not (sweeps or loaded.error or names_a_launch):
             raise UsageError(f"the selection is empty: {loaded.name} claims only {', '.join(loaded.contracts)}")
+        if any(guards.missing_guards(sweeps.values())) and not self.order.replay:
+            sizes = [*self._launch_sizes(loaded, sweeps), *self.order.scenarios]
+            guards.excuse_missing_guards(self.order, sweeps.values(), sizes)
         if self.other and not (self.interrupted or self.order.replay or self.other.other_release(self.order.target)):
             self._inherited = self._failures_at(self.other, loaded, sweeps)
         report = self._without_secrets(self._report(loaded, sweeps), sweeps)
-        for contract in dict.fromkeys(name.partition("/")[0] for name in sweeps):
-            if contract not in self._told and not self.interrupted:
-                self.on_contract([check for check in report.checks if check.id in self._selected(contract)])
         report.seconds = round(time.monotonic() - started, 2)
         return report
+
+    def _launch_sizes(self, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> list[Scenario | None]:
+        """If no launch law was selected, the launches are read now, so that a stage agrees with a whole run."""
+        if "launch" not in loaded.contracts or self.interrupted:
+            return []
+        if any(sweep.launches for sweep in sweeps.values()):
+            return [sizes for sweep in sweeps.values() for sizes in sweep.launch_sizes]
+        self.on_progress("reading the sizes of the launches")
+        return [launch.scenario for launch in survey_in_child(self.order) if launch.was_read]
 
     def _failures_at(self, other: OtherCommit, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> dict[str, gate.Pins]:
         """Only the laws that fail here are judged there, so a change that breaks nothing costs no second run."""
@@ -120,7 +128,7 @@ class Certification:
     def _supervise(self, journal: Journal) -> tuple[Loaded, dict[str, Sweep]]:
         supervisor = Supervisor(self.order, journal, self.workers)
         try:
-            supervisor.run(lambda: self._tell(journal, supervisor))
+            supervisor.run(lambda: self._follow(journal, supervisor))
         except KeyboardInterrupt:
             self.interrupted = True
             supervisor.give_up("the run was interrupted")
@@ -140,7 +148,7 @@ class Certification:
         sweeps = (journal.sweep(probe.name) for probe in supervisor.owed())
         return {sweep.probe: sweep for sweep in sweeps if sweep and sweep.finished}
 
-    def _tell(self, journal: Journal, supervisor: Supervisor) -> None:
+    def _follow(self, journal: Journal, supervisor: Supervisor) -> None:
         if (loaded := journal.loaded()) is None:
             return
         # Under --against, a project may only depend on its trainer.
@@ -148,19 +156,7 @@ class Certification:
         if self.base and not (self._has_loaded or is_installed):
             marking.require_the_trainer_in(self.base, loaded)
         self._has_loaded = True
-        owed, sweeps = supervisor.owed(), self._finished(journal, supervisor)
-        self.on_progress(len(sweeps), len(owed))
-        # What a moved seam counts as is known only at the end.
-        busy = {probe.contract for probe in owed if probe.name not in sweeps or sweeps[probe.name].moved}
-        for contract in dict.fromkeys(probe.contract for probe in owed):
-            if contract not in busy | self._told | self._held_back:
-                checks = [self._check(all_laws()[law], loaded, sweeps) for law in self._selected(contract)]
-                # Whether a failure is inherited is known only at the end too.
-                if self.other and any(check.outcome == "failed" for check in checks):
-                    self._held_back.add(contract)
-                else:
-                    self._told.add(contract)
-                    self.on_contract(checks)
+        self.on_progress(supervisor.progress())
 
     def _check(self, law: Law, loaded: Loaded, sweeps: Mapping[str, Sweep]) -> Check:
         device, selected = device_of(law, self.order.device), law.id in self.order.laws

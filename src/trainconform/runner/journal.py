@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
+from trainconform.conformance import all_laws
 from trainconform.contract.job import JobSettings
 from trainconform.contract.scenario import Scenario
-from trainconform.fixtures.sweeps.probe import Options
+from trainconform.fixtures.sweeps.probe import Options, Probe
 from trainconform.fixtures.sweeps.results import Sweep
 from trainconform.reports.base import Plain
 from trainconform.reports.model import Device, Effort, SavedCase
@@ -42,6 +43,12 @@ class Order(BaseModel):
     against: str | None = None
     earlier_launches: dict[str, str] = Field(default_factory=dict)
     """At the other commit: what its settings have in the place of one of today's launches."""
+
+    def probes(self) -> dict[str, Probe[Any, Any]]:
+        """Returns the probes that the selected laws need, by name."""
+        laws = all_laws()
+        probes = {probe.name: probe for law in self.laws for probe in laws[law].probes}
+        return {name: probe for name, probe in probes.items() if self.replay is None or name == self.replay.probe}
 
     def options(self) -> Options:
         return Options(
@@ -109,6 +116,14 @@ class Journal:
     def traceback_file(self, probe: str) -> Path:
         """Where faulthandler writes if the worker hangs or crashes."""
         return self._file(probe, ".traceback")
+
+    def claim(self, probe: str) -> bool:
+        """Returns True to the first worker that asks for this probe, and False to all others."""
+        try:
+            self._file(probe, ".claimed").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
 
     def write_order(self, order: Order) -> None:
         write_text(self.folder / "order.json", order.model_dump_json(by_alias=True))

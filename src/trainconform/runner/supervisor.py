@@ -11,22 +11,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainconform.conformance import all_laws
 from trainconform.fixtures.hosting.clock import Countdown, usable_cores
 from trainconform.fixtures.hosting.code import TrainerCode
 from trainconform.fixtures.hosting.scratch import scratch_for_a_run
 from trainconform.fixtures.ranks.placement import TORCHRUN_PREFIXES
 from trainconform.fixtures.sweeps.probe import Probe
-from trainconform.fixtures.sweeps.results import Sweep
+from trainconform.fixtures.sweeps.results import NOT_YET_JUDGED, Sweep
 from trainconform.fixtures.sweeps.scenarios import TOO_SLOW
 from trainconform.runner.janitor import clearing_away
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
-from trainconform.runner.watchdog import HUNG, ending_hung_workers
+from trainconform.runner.watchdog import HUNG, LOADING, ending_hung_workers
 
-LOADING = "loading"
 _SILENCE_ALLOWED = 180.0
 _MOST_DEFAULT_WORKERS = 3
-_POLL_SECONDS = 0.15
+_POLL_SECONDS = 0.05
 
 
 def default_workers() -> int:
@@ -43,7 +41,6 @@ def _environment(journal: Journal, order: Order) -> dict[str, str]:
     return environment | {
         ORDER_VARIABLE: str(journal.folder),
         "TMPDIR": str(journal.folder),
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTHONHASHSEED": str(order.seed),
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
@@ -101,8 +98,7 @@ def load_in_child(order: Order) -> Loaded:
 class Supervisor:
     def __init__(self, order: Order, journal: Journal, workers: int) -> None:
         self._order, self._journal, self._workers = order, journal, workers
-        wanted = dict.fromkeys(probe for law in order.laws for probe in all_laws()[law].probes)
-        self._probes = [probe for probe in wanted if order.replay is None or probe.name == order.replay.probe]
+        self._probes = list(order.probes().values())
 
     def owed(self) -> list[Probe[Any, Any]]:
         """The probes that should run, as far as is known."""
@@ -123,17 +119,27 @@ class Supervisor:
     def _unfinished(self) -> list[Probe[Any, Any]]:
         return [probe for probe in self.owed() if not self._has_finished(probe)]
 
+    def progress(self) -> str:
+        """Says in a few words which contracts are being checked, and how far the run has come."""
+        unfinished, owed = self._unfinished(), self.owed()
+        sweeps = [sweep for probe in unfinished if (sweep := self._journal.sweep(probe.name))]
+        contracts = ", ".join(dict.fromkeys(sweep.probe.partition("/")[0] for sweep in sweeps))
+        doing = f"checking {contracts}" if contracts else "importing libraries"
+        counts = [f"{len(owed) - len(unfinished)} of {len(owed)} parts done"] if len(owed) > 1 else []
+        launches = [launch for sweep in sweeps for launch in sweep.launches if launch.outcome != "not-selected"]
+        if len(launches) > 1:
+            counts.append(f"{sum(launch.reason != NOT_YET_JUDGED for launch in launches)} of {len(launches)} launches")
+        return ", ".join([doing, *counts])
+
     def _work_remains(self) -> bool:
         return self._journal.loaded() is None or bool(self._unfinished())
 
     def run(self, on_progress: Callable[[], None]) -> None:
-        """A dead worker ends pytest, which is then started again for what had not begun."""
+        """If workers die, new ones are started for the probes that had not begun."""
         journal = self._journal
-        (journal.folder / "pytest.ini").write_text("[pytest]\n")
-        (journal.folder / "test_conformance.py").write_text("from trainconform.suite import *\n")
         while self._work_remains():
             unfinished_before = len(self._unfinished())
-            self._run_pytest_once(on_progress)
+            self._run_workers(on_progress)
             if journal.loaded() is None:
                 journal.write_loaded(Loaded(error=f"the adapter did not load: {self._why_worker_ended(LOADING)}"))
             self._fail_interrupted_sweeps()
@@ -141,17 +147,12 @@ class Supervisor:
                 self.give_up(f"the checks did not start: {self._why_worker_ended(LOADING)}")
             on_progress()
 
-    def _run_pytest_once(self, on_progress: Callable[[], None]) -> None:
-        journal, workers = self._journal, min(self._workers, len(self._unfinished()))
-        arguments = ["-m", "pytest", "-c", "pytest.ini", "--rootdir=.", "--confcutdir=.", "-q", "--assert=plain"]
-        plugins = ["no:cacheprovider", "no:faulthandler", "no:logging", "no:warnings", "xdist.plugin"]
-        for plugin in (*plugins, "trainconform.fixtures.plugin", "trainconform.runner.worker"):
-            arguments += ["-p", plugin]
-        if workers > 1:
-            arguments += ["-n", str(workers), "--dist=loadgroup", "--max-worker-restart=0"]
+    def _run_workers(self, on_progress: Callable[[], None]) -> None:
+        journal = self._journal
         journal.heartbeat.touch()
-        with child(journal, self._order, [*arguments, "test_conformance.py"]) as process:
-            # The watchdog times the trainer's calls. This is for pytest itself, which may hang between them.
+        script = f"from trainconform.runner.worker import main; main({self._workers})"
+        with child(journal, self._order, ["-c", script]) as process:
+            # The watchdog times the trainer's calls. This countdown is for a worker that hangs between two calls.
             last_beat, silence = None, None
             while process.poll() is None and self._work_remains():
                 beat = journal.heartbeat.stat().st_mtime_ns
@@ -189,7 +190,7 @@ class Supervisor:
         file = self._journal.traceback_file(name)
         if not file.exists():
             end_of_log = (self._journal.folder / "output.log").read_text(errors="replace")[-600:]
-            return f"pytest ended with: {end_of_log}"
+            return f"the worker ended with: {end_of_log}"
         text, loaded = file.read_text(errors="replace"), self._journal.loaded()
         at = TrainerCode(loaded.roots if loaded else [], []).place_in_dump(text)
         if text.startswith(HUNG):

@@ -1,20 +1,18 @@
 """Reads a trainer's launches in a child process, and runs none of them beyond its parser."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter
 
 from trainconform.contract.cases.launch import LaunchCase
 from trainconform.contract.errors import CannotRun, NotSupported
-from trainconform.contract.recipe import Recipe
 from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.jobs.choosing import MOST_LAUNCHES
-from trainconform.fixtures.jobs.finding import LaunchSpec, shipped
+from trainconform.fixtures.jobs.finding import LaunchSpec, named, shipped
 from trainconform.fixtures.jobs.launcher import JobLauncher
 from trainconform.fixtures.jobs.served.launcher import ServedLauncher
-from trainconform.fixtures.probes.launch.preparing import command_of, launcher_of, runs_of
+from trainconform.fixtures.probes.launch.preparing import command_of, launcher_of, runs_of, where_the_jobs_are
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.fixtures.sweeps.probe import Setup
 from trainconform.reports.secrets import hidden, secrets_in
@@ -34,17 +32,12 @@ class Surveyed(BaseModel):
     is_only_offered: bool = False
     """Whether it is a command from a document, which may be out of date."""
 
+    @property
+    def was_read(self) -> bool:
+        return not (self.obstacle or self.is_only_offered)
+
 
 _SURVEY = TypeAdapter(list[Surveyed])
-
-
-def _scenario(name: str, recipe: Recipe) -> Scenario | None:
-    """None where the sizes are beyond a scenario's limits."""
-    sizes = {"ranks": recipe.ranks, "prompts": recipe.prompts, "repeats": recipe.group_size, "steps": recipe.steps}
-    sizes |= {"sde-steps": recipe.pairs_per_sample, "micro-batch-size": recipe.micro_batch_size}
-    with suppress(ValidationError):
-        return Scenario.model_validate({"name": name, **sizes})
-    return None
 
 
 def _surveyed(setup: Setup, launch: LaunchSpec) -> Surveyed:
@@ -54,7 +47,7 @@ def _surveyed(setup: Setup, launch: LaunchSpec) -> Surveyed:
     except CannotRun as trouble:
         is_supported = not isinstance(trouble, NotSupported)
         return Surveyed(name=launch.name, is_supported=is_supported, obstacle=hidden(str(trouble), secrets))
-    return Surveyed(name=launch.name, scenario=_scenario(launch.mode, runs.scenario) if runs.scenario else None)
+    return Surveyed(name=launch.name, scenario=runs.sizes(launch.mode))
 
 
 def write_survey() -> None:
@@ -71,6 +64,9 @@ def write_survey() -> None:
 
 def _survey(setup: Setup) -> list[Surveyed]:
     launcher = launcher_of(setup)
+    if setup.options.launches:
+        with where_the_jobs_are(setup) as there:
+            return [_surveyed(there, launch) for launch in named(setup.options.launches, there.host.code.roots[0][0])]
     scripts = shipped(launcher, setup.host.code.roots[0][0])
     found = [_surveyed(setup, launch) for launch in scripts.launches]
     # Every launch that the settings name is run, and a run that names none chooses a few of these.

@@ -23,6 +23,8 @@ from trainconform.fixtures.sweeps.watcher import Watcher
 from trainconform.runner.files import write_text
 from trainconform.runner.journal import Journal
 
+LOADING = "loading"
+"""Stands in for a probe's name while a worker loads the adapter or imports libraries."""
 HUNG = "Timeout"
 """The first word in the traceback file of a worker that was ended."""
 _IMPORT_GRACE = 15.0
@@ -47,10 +49,14 @@ class Announcer(Watcher):
 
     def __init__(self, journal: Journal, timeout: float) -> None:
         self._journal, self._timeout = journal, timeout
-        self._announcement = journal.folder / f"{os.getpid()}.call"
         self._traceback: TextIO | None = None
         self._watching = ""
         self._call: _Call | None = None
+
+    @property
+    def _announcement(self) -> Path:
+        """Each forked worker has a file of its own."""
+        return self._journal.folder / f"{os.getpid()}.call"
 
     def watch(self, name: str) -> None:
         """From now on a hang or a crash is put down to `name`. No time is kept until the next call."""

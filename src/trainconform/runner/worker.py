@@ -1,25 +1,31 @@
-"""The pytest plugin of a supervised run. It is the only place where the runner meets trainer code."""
+"""Loads the adapter and runs the probes, in a child of the supervisor. Only here does the runner call trainer code.
+
+With several workers, this process imports torch and the model libraries once, and forks the workers from itself.
+"""
 
 from __future__ import annotations
 
 import gc
 import os
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
-
-import pytest
 
 from trainconform.contract.errors import CannotRun
 from trainconform.fixtures.hosting.host import adapter_files
-from trainconform.fixtures.sweeps.checks import SUPERVISED
-from trainconform.fixtures.sweeps.examination import Examination, device_of
+from trainconform.fixtures.sweeps.examination import Examination
+from trainconform.fixtures.sweeps.probe import Probe
 from trainconform.fixtures.sweeps.shrink import codec
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
-from trainconform.runner.supervisor import LOADING
 from trainconform.runner.target import load_adapter
-from trainconform.runner.watchdog import Announcer
+from trainconform.runner.watchdog import LOADING, Announcer
 
 
 @cache
@@ -29,9 +35,16 @@ def assignment() -> tuple[Journal, Order]:
 
 
 @cache
-def examination() -> Examination | None:
+def _announcer() -> Announcer:
     journal, order = assignment()
-    announcer = Announcer(journal, order.timeout)
+    return Announcer(journal, order.timeout)
+
+
+@cache
+def examination() -> Examination | None:
+    """Loads the adapter and writes what it claims into the journal. Returns None if the adapter does not load."""
+    journal, order = assignment()
+    announcer = _announcer()
     announcer.watch(LOADING)
     try:
         if order.device == "cuda":
@@ -61,56 +74,65 @@ def examination() -> Examination | None:
     return result
 
 
-def _run(request: pytest.FixtureRequest) -> None:
-    (journal, order), probe = assignment(), request.getfixturevalue("conformance_probe")
-    # A sweep that another worker began may be the one that killed it.
-    if (own := examination()) and probe.contract in own.host.adapter.contracts and not journal.sweep(probe.name):
-        saved = order.replay
-        replay = None if saved is None else (saved.mode, codec(probe.case_type).validate_python(saved.case))
-        # Some trainers take another path when they see that they run under pytest.
-        with patch.dict(os.environ):
-            for name in [name for name in os.environ if name.startswith("PYTEST_")]:
-                del os.environ[name]
-            own.sweep(probe, order.device, replay)
+def _run_probes(trainer: Examination, probes: Sequence[Probe[Any, Any]]) -> None:
+    """Runs each of these probes that no other worker has taken."""
+    journal, order = assignment()
+    for probe in probes:
+        if journal.claim(probe.name):
+            saved = order.replay
+            replay = None if saved is None else (saved.mode, codec(probe.case_type).validate_python(saved.case))
+            trainer.sweep(probe, order.device, replay)
 
 
-@pytest.fixture
-def trainer() -> None:
-    """The checks ask for it, but here the adapter comes from the order."""
+def _fork_a_worker(trainer: Examination, probes: Sequence[Probe[Any, Any]]) -> int:
+    """Returns its process id. multiprocessing would fix the start method, which the trainer may want to set."""
+    if pid := os.fork():
+        return pid
+    try:
+        _run_probes(trainer, probes)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
 
 
-@pytest.fixture(autouse=True)
-def conformance_probe(request: pytest.FixtureRequest) -> Any:
-    return request.param
+def _import_libraries_of(probes: Sequence[Probe[Any, Any]]) -> None:
+    preloads: list[Callable[[], object]] = [partial(import_module, "torch"), *(probe.preload for probe in probes)]
+    for preload in dict.fromkeys(preloads):
+        _announcer().alive(importing=True)
+        # The probe that needs a broken library imports it again, and reports the error.
+        with suppress(Exception):
+            preload()
+    _announcer().watch(LOADING)
+    # Otherwise each fork's collector would walk, and so copy, the memory that it shares with the others.
+    gc.freeze()
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    config.stash[SUPERVISED] = _run
-    config.option.loadscopereorder = False
+def _can_fork(order: Order) -> bool:
+    """A fork would lack the threads that the adapter has started, and cannot use CUDA after its parent has."""
+    return sys.platform == "linux" and order.device == "cpu" and threading.active_count() == 1
+
+
+def main(workers: int) -> None:
     # Importing torch makes a million objects that all stay, and the default collector walks them again and again.
     gc.set_threshold(100_000)
-
-
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """One test for each law and probe. A probe's tests stay on one worker, where they share its trials."""
-    probes = [
-        pytest.param(probe, id=probe.name, marks=pytest.mark.xdist_group(probe.name))
-        for probe in vars(metafunc.function)["law"].probes
-    ]
-    metafunc.parametrize("conformance_probe", probes, indirect=True)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items: list[Any]) -> None:
-    order = assignment()[1]
-
-    def wanted(item: Any) -> bool:
-        law, given = item.function.law, item.callspec.params
-        return (
-            law.id in order.laws
-            and given["conformance_device"] == device_of(law, order.device)
-            and (order.replay is None or given["conformance_probe"].name == order.replay.probe)
-        )
-
-    # Longest first, so that no worker is left alone with a long probe at the end.
-    items[:] = sorted(filter(wanted, items), key=lambda item: -item.callspec.params["conformance_probe"].seconds)
+    journal, order = assignment()
+    if (trainer := examination()) is None:
+        return
+    claimed = [probe for probe in order.probes().values() if probe.contract in trainer.host.adapter.contracts]
+    # The longest come first, so that no worker is left alone with a long probe at the end.
+    probes = sorted((probe for probe in claimed if not journal.sweep(probe.name)), key=lambda probe: -probe.seconds)
+    workers = min(workers, len(probes))
+    if workers <= 1:
+        _run_probes(trainer, probes)
+    elif _can_fork(order):
+        pids = []
+        if with_torch := [probe for probe in probes if probe.needs != "python"]:
+            # The probes of pure Python run on another core during the imports.
+            pids.append(_fork_a_worker(trainer, [probe for probe in probes if probe not in with_torch]))
+            _import_libraries_of(with_torch)
+        for pid in [*pids, *(_fork_a_worker(trainer, probes) for _ in range(workers))]:
+            os.waitpid(pid, 0)
+    else:
+        command = [sys.executable, "-c", f"from {__name__} import main; main(1)"]
+        for process in [subprocess.Popen(command) for _ in range(workers)]:
+            process.wait()

@@ -5,7 +5,7 @@ import pytest
 from tests.broken import all_faults
 from tests.commands import FORK, ROOT, trainconform
 from tests.forks import Fork, examine, write_fork
-from trainconform.reports.folding import findings
+from trainconform.reports.problems import faults
 from trainconform.runner.files import read_report
 
 HALVED = ("loop", "losses.sum() / pairs_per_step", "losses.sum() / pairs_per_step / 2")
@@ -14,7 +14,7 @@ HALVED = ("loop", "losses.sum() / pairs_per_step", "losses.sum() / pairs_per_ste
 def folded(checks):
     report = read_report(ROOT / "tests/stored/v1")
     report.checks = list(checks.values())
-    return {root.id: {check.id for check in followers} for root, followers in findings(report)}
+    return {root.id: {check.id for check in followers} for root, followers in faults(report)}
 
 
 def test_a_halved_loss_is_one_finding_and_seven_failures(tmp_path):

@@ -1,0 +1,95 @@
+"""Groups the checks that did not hold into problems, so that each cause is reported once.
+
+One fault often breaks several laws, and one missing library stops dozens of checks.
+"""
+
+from typing import NamedTuple
+
+from trainconform.reports.model import Check, Outcome, Report
+
+_GRAVEST_FIRST = ["failed", "known-failure", "warned"]
+
+
+class Fault(NamedTuple):
+    """A broken law, with the laws that are broken only because of it."""
+
+    root: Check
+    followers: list[Check]
+
+
+class Obstacle(NamedTuple):
+    """One reason why some checks were not judged."""
+
+    outcome: Outcome
+    subject: str
+    """Names the launches, laws or contracts that it stopped."""
+    message: str
+    remedy: list[str]
+
+
+def _gravity(check: Check) -> int:
+    return _GRAVEST_FIRST.index(check.outcome)
+
+
+def _explains(cause: Check, check: Check) -> bool:
+    """A failure never hides under a milder one, nor under one that leaves some of its modes unexplained."""
+    if not (cause.failure and check.failure) or cause.device not in (check.device, "cpu"):
+        return False
+    # Between a law and its special case, the smallest failing case decides which is the root.
+    follows = check.failure.narrower == cause.id or (
+        cause.id in check.presupposes and cause.failure.narrower != check.id
+    )
+    same_modes = cause.contract != check.contract or set(check.broken_modes) <= set(cause.broken_modes)
+    return follows and same_modes and _gravity(cause) <= _gravity(check)
+
+
+def faults(report: Report) -> list[Fault]:
+    """Returns the failures, the known failures and the warnings, in that order."""
+    broken = sorted((check for check in report.checks if check.outcome in _GRAVEST_FIRST), key=_gravity)
+
+    def root_of(check: Check, visited: tuple[Check, ...] = ()) -> Check:
+        # In a stored report, laws may presuppose each other in a circle. Each of those is its own root.
+        if check in visited:
+            return visited[0]
+        cause = next((other for other in broken if _explains(other, check)), None)
+        return check if cause is None else root_of(cause, (*visited, check))
+
+    with_roots = [(check, root_of(check)) for check in broken]
+    roots = [check for check, root in with_roots if check is root]
+    return [Fault(root, [check for check, its in with_roots if its is root and check is not root]) for root in roots]
+
+
+def _names_of(checks: list[Check]) -> str:
+    if len(checks) <= 2:
+        return ", ".join(check.name for check in checks)
+    return ", ".join(dict.fromkeys(check.contract for check in checks))
+
+
+def obstacles(report: Report) -> list[Obstacle]:
+    """Returns one for each distinct message. A launch that is not covered is listed with the launches instead."""
+    launches_by_reason: dict[str, list[str]] = {}
+    for launch in report.launches:
+        # A commit's trailer can accept a launch without an answer, which then blocks nothing.
+        if launch.outcome == "error" and not report.is_green:
+            launches_by_reason.setdefault(launch.reason, []).append(launch.name)
+    checks_by_message: dict[tuple[Outcome, str], list[Check]] = {}
+    for check in report.checks:
+        if check.outcome == "error":
+            # The message of a launch law is the launch's own reason, which may follow the launch's name.
+            is_listed = check.contract == "launch" and check.message.endswith(tuple(launches_by_reason))
+        else:
+            is_listed = check.contract == "launch" and check.id != "launch.unchanged"
+        if check.outcome in ("error", "not-covered") and not is_listed:
+            checks_by_message.setdefault((check.outcome, check.message), []).append(check)
+    remedies = {seam.message: seam.remedy for seam in report.moved}
+    of_checks = [
+        Obstacle(outcome, _names_of(checks), message, remedies.get(message, []))
+        for (outcome, message), checks in checks_by_message.items()
+    ]
+    messages = tuple(obstacle.message for obstacle in of_checks)
+    of_launches = [
+        Obstacle("error", ", ".join(names), reason, [])
+        for reason, names in launches_by_reason.items()
+        if reason not in messages
+    ]
+    return [*of_launches, *of_checks]

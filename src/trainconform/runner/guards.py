@@ -1,0 +1,31 @@
+"""Turns a missing guard into a warning where none of the user's launches can give the trainer that input.
+
+Such a guard is worth adding, but its absence does not harm any job that the user runs. Without a launch or a scenario
+to go by, it stays a failure.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from trainconform.contract.policies import CONTRACTS
+from trainconform.contract.scenario import Scenario
+from trainconform.fixtures.sweeps.results import Finding, Sweep
+from trainconform.runner.journal import Order
+
+_WHY_IT_WARNS = "which none of your launches is known to give it"
+
+
+def missing_guards(sweeps: Iterable[Sweep]) -> Iterator[tuple[Sweep, Finding]]:
+    for sweep in sweeps:
+        findings = (finding for tally in sweep.tallies for finding in tally.findings)
+        yield from ((sweep, finding) for finding in findings if finding.missing_guard)
+
+
+def excuse_missing_guards(order: Order, sweeps: Iterable[Sweep], sizes: Sequence[Scenario | None]) -> None:
+    """`sizes` has an entry for each launch and scenario, which is None where its sizes are not known."""
+    for sweep, finding in missing_guards(sweeps) if sizes else ():
+        probe, witness = order.probes()[sweep.probe], finding.witness
+        declared = next(policy for policy in sweep.policies if policy["mode"] == witness.mode)
+        policy = CONTRACTS[probe.contract].model_validate(declared)
+        assert probe.can_arise is not None
+        if not any(probe.can_arise(finding.missing_guard, policy, launch) for launch in sizes):
+            witness.only_warns, witness.summary = True, f"{witness.summary}, {_WHY_IT_WARNS}"
