@@ -1,1 +1,1 @@
-"""The vocabulary that adapters, the oracle and the laws share. Importing it never loads torch."""
+"""The data types that adapters, the oracle and the laws share. Importing this package never loads torch."""

@@ -1,4 +1,4 @@
-"""The base class of adapters."""
+"""The base class of adapters. An adapter is the small layer through which the suite calls one particular trainer."""
 
 from __future__ import annotations
 
@@ -21,28 +21,28 @@ class Adapter:
     """The trainer's name in reports. Defaults to the name of the class."""
 
     contracts: Sequence[str] = ()
-    """The contracts that the trainer claims. A claim without its methods is an error."""
+    """The contracts (groups of laws, such as "packing") that the trainer claims. Each needs its methods."""
 
     policies: Sequence[Policy] = ()
-    """Choices that differ from the defaults. Several of one contract, with different `mode`s, are all run."""
+    """The choices that differ from the defaults. If a contract has several, each with its `mode`, all are run."""
 
     packages: Sequence[str] = ()
     """Importable packages or modules that hold the trainer's code. With a `source`, they must come from it."""
 
     stand_ins: Sequence[str] = ()
-    """Top-level modules that the trainer imports but the data path never uses."""
+    """Top-level modules that the trainer imports but its data path never uses. Stubs replace them."""
 
     refusals: Sequence[type[Exception]] = ()
-    """Exception types that count as a refusal, besides `ValueError` and `AssertionError`."""
+    """The exception types with which the trainer rejects an input, besides `ValueError` and `AssertionError`."""
 
     assumes_cuda: bool = False
-    """Whether the trainer names CUDA outright, and so needs the CPU shim."""
+    """Whether the trainer hard-codes CUDA, so that the suite must redirect those calls to the CPU."""
 
     forced_off: Sequence[str] = ()
     """The trainer's options that the adapter switches off, which the report lists as not covered."""
 
     mode: str = "default"
-    """The mode being judged. Set before each call."""
+    """The name of the mode that is being judged. The suite sets it before each call."""
 
     source: Path | None = None
     """The trainer's checkout, or None for an installed package."""
@@ -52,12 +52,12 @@ class Adapter:
             self.source = Path(source).resolve()
 
     def policies_for(self, contract: str) -> Sequence[Policy]:
-        """One policy for each mode of a contract. Override it to detect a policy from the trainer."""
+        """Returns one policy for each mode of a contract. Override this to detect a policy from the trainer."""
         return [policy for policy in self.policies if policy.contract == contract] or [CONTRACTS[contract]()]
 
     @property
     def root(self) -> Path:
-        """`source`, or else the folder that holds the installed package."""
+        """The trainer's folder: `source`, or else the folder that holds the installed package."""
         return Path(self._host().root)
 
     def patch(self, owner: Any, name: str, value: Any, *, why: str) -> None:

@@ -1,4 +1,4 @@
-"""What adapters are given and what they give back. Every call gets fresh tensors."""
+"""The types that the suite passes to an adapter's methods, and that those return. Every call gets fresh tensors."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ class Text:
     """The conditioning of one prompt."""
 
     embeds: torch.Tensor
-    """(rows, width). Rows past `length` are padding, with arbitrary values."""
+    """The token embeddings, of shape (tokens, width). Rows past `length` are padding, with arbitrary values."""
     length: int
     image_shape: tuple[int, int, int]
-    """(frames, height, width) in image tokens."""
+    """The (frames, height, width) of the image to generate, in image tokens."""
     pooled: torch.Tensor | None = None
-    """(pooled width,), in a family that has such an embedding."""
+    """One embedding for the whole text, of shape (pooled width,), in a model family that has one."""
     image: torch.Tensor | None = None
     """The input image's tokens or channels, which the model gets after the latent's."""
     of_its_row: Mapping[str, Any] = field(default_factory=dict)
     """The other arguments with which a trainer's own sampler called the model, each as a batch of this row alone."""
     of_its_batch: Mapping[str, Any] = field(default_factory=dict)
-    """Those that have no rows."""
+    """The other arguments that are the same for all rows of a batch."""
 
 
 @dataclass
@@ -38,28 +38,31 @@ class Rollout:
     """One sampled trajectory of T denoising steps."""
 
     index: int | None
+    """The number that the trainer's data source gave the sample, if any."""
     prompt: str
     timesteps: torch.Tensor
-    """(T,)"""
+    """The scheduler's timesteps, of shape (T,)."""
     sigmas: torch.Tensor | None
-    """(T + 1,)"""
+    """The scheduler's sigmas, of shape (T + 1,), or None if the sampler does not store them."""
     latents: torch.Tensor
-    """(T + 1, image tokens, channels)"""
+    """The initial noise and the latent after each step, of shape (T + 1, image tokens, channels)."""
     log_probs: torch.Tensor
-    """(T,)"""
+    """The log-probability of each step under the sampler, of shape (T,)."""
     steps: list[int] | None
     """The SDE steps selected for training."""
     advantage: float
     reward: float
     positive: Text
+    """The conditioning of the prompt."""
     negative: Text | None
+    """The conditioning of the negative prompt, for guidance."""
     exact_times: bool = False
-    """Whether the timesteps are as the model had them, so that a forward in a narrow dtype rounds them no further."""
+    """Whether the timesteps were read from the model's input, so that they are already rounded to its dtype."""
 
 
 @dataclass
 class Pair:
-    """One train pair, read back from the trainer's own type."""
+    """One train pair, which is one denoising step of one sample, converted back from the trainer's own type."""
 
     latent: torch.Tensor
     next_latent: torch.Tensor
@@ -68,27 +71,29 @@ class Pair:
     advantage: float
     reward: float
     positive: torch.Tensor
-    """The embeddings, as in `Text.embeds`."""
+    """The prompt's embeddings, as in `Text.embeds`."""
     negative: torch.Tensor | None
     sigmas: tuple[float, float] | None = None
-    """This sigma and the next, in a trainer that keeps them on the pair."""
+    """This step's sigma and the next, in a trainer that keeps them on the pair."""
 
 
 class PairId(NamedTuple):
-    """Stands for a train pair where only its place matters."""
+    """A placeholder for a train pair, in checks that only ask which rank or micro-batch the pair goes to."""
 
     number: int
+    """The pair's index among all pairs."""
     sample: int
+    """The index of the sample that the pair belongs to."""
 
     @property
     def length(self) -> int:
-        """In tokens, for a trainer that balances its shards by length."""
+        """An irregular length of 1 to 17 tokens, for a trainer that balances its shards by length."""
         return 1 + (5 * self.number**2 + 3 * self.number) % 17
 
 
 @dataclass
 class Payload(Generic[Item]):
-    """Pairs, with the scheduler's table that travels beside them."""
+    """Train pairs, together with the scheduler's timesteps and sigmas."""
 
     pairs: Sequence[Item]
     timesteps: torch.Tensor | None
@@ -97,24 +102,24 @@ class Payload(Generic[Item]):
 
 @dataclass
 class SdeStep:
-    """A batch whose rows may be at different steps of one schedule."""
+    """The input of one SDE step: a batch whose rows may be at different steps of one schedule."""
 
     timesteps: torch.Tensor
-    """The whole table, (T,)."""
+    """The whole schedule's timesteps, of shape (T,)."""
     sigmas: torch.Tensor
-    """The whole table, (T + 1,)."""
+    """The whole schedule's sigmas, of shape (T + 1,)."""
     steps: list[int]
-    """Each row's index into the tables."""
+    """Each row's index into the schedule."""
     latent: torch.Tensor
-    """(rows, image tokens, channels)"""
+    """The current latents, of shape (rows, image tokens, channels)."""
     velocity: torch.Tensor
-    """It and the latent may be in bf16."""
+    """The model's prediction. Both the velocity and the latent may be in bf16."""
     noise_level: float
 
 
 @dataclass
 class Job:
-    """All that one rank's training loop needs, besides its shard."""
+    """All that one rank of a diffusion trainer needs to run its training loop, besides its shard of the pairs."""
 
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
@@ -122,10 +127,11 @@ class Job:
     device: torch.device
     forward_dtype: torch.dtype
     steps: int
-    """Optimizer steps for this shard."""
+    """The number of optimizer steps to take on this shard."""
     micro_batch_size: int
     clip_range: float
     advantage_limit: float
+    """The size to which advantages are clamped."""
     noise_level: float
     guidance_scale: float
     true_cfg_scale: float | None
@@ -133,16 +139,16 @@ class Job:
     """Whether both sides of guidance go through the model as one batch."""
     num_train_timesteps: int
     rollout: int = 0
-    """Counts the calls that get this same model and optimizer."""
+    """The number of earlier calls that got this same model and optimizer."""
     kept: dict[str, Any] = field(default_factory=dict)
-    """The same dict in each of those calls. Keep the trainer's actor here, so that its state lives on."""
+    """A dict that all calls with this model share. Keep the trainer's actor here, so that its state lives on."""
 
 
 class PlannedStep(NamedTuple):
     """One optimizer step of a packing plan."""
 
     ranks: Sequence[Sequence[Sequence[int]]]
-    """For each rank, for each micro-batch, its samples' indices in the case."""
+    """The indices of the case's samples, by rank and then by micro-batch."""
     size: int | None = None
     """The step size that the trainer reports for loss scaling."""
 
@@ -153,16 +159,19 @@ class Completion:
 
     prompt: list[int]
     tokens: list[int]
-    """At most 16. The last is token 1, unless the completion was truncated."""
+    """The sampled tokens, at most 16. The last is token 1, unless the completion was truncated."""
     mask: list[bool]
-    """Which of `tokens` are trained on. None of a truncated completion's are."""
+    """Whether each of `tokens` is trained on. No token of a truncated completion is."""
     log_probs: list[float]
-    """Of `tokens` under the model as it is, so that every ratio is 1. In `objective`: the sampler's own."""
+    """The log-probs of `tokens` under the current model, so that every ratio is 1.
+
+    In the contract `objective` they are the sampler's instead.
+    """
     advantage: float
-    """NaN in `objective`, where the trainer works it out."""
+    """The advantage. It is NaN in the contract `objective`, where the trainer computes it."""
     reward: float = 0.0
     rollout: int = 0
-    """Its number in the batch. Under `several-rows`, neighbours with one number are the rows of one rollout."""
+    """The rollout's number in the batch. Under `several-rows`, neighbouring completions may share one."""
 
 
 @dataclass
@@ -178,19 +187,22 @@ class TokenJob:
     """Records the gradient at each `step()` and changes no weight. Turn gradient clipping off."""
     device: torch.device
     steps: int
-    """Optimizer steps for these completions. Each takes an equal share."""
+    """The number of optimizer steps to take on these completions. Each takes an equal share."""
     micro_batch_size: int
 
 
 @dataclass(kw_only=True)
 class ObjectiveJob(TokenJob):
-    """Here each `step()` of an optimizer moves its model to other weights, which are the same on all ranks."""
+    """A `TokenJob` that starts from rewards.
+
+    Here each optimizer `step()` moves its model to other weights, which are the same on all ranks.
+    """
 
     recipe: TokenRecipe
     """The options to give the trainer. Its sizes count all ranks."""
     reference_model: torch.nn.Module
     critic: torch.nn.Module
-    """As `model`, with one logit for each token: its value."""
+    """A value model. It is called like `model`, and its one logit for each token is that token's value."""
     critic_optimizer: torch.optim.Optimizer
     earlier: Sequence[list[Completion]] = ()
     """Under `second-batch`, this rank's share of a batch that the same trainer is to train on first."""

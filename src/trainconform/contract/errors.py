@@ -1,4 +1,4 @@
-"""The ways in which a run ends without judging the trainer."""
+"""The exceptions that end a run without a verdict on the trainer, and helpers that word their messages."""
 
 import difflib
 import re
@@ -23,7 +23,7 @@ class NotSupported(CannotRun):
 
 
 class Unread(NotSupported):
-    """Only running the script could tell which job it starts."""
+    """The launch script cannot be understood by reading it. Only running it would show which job it starts."""
 
 
 class BrokenLaunch(CannotRun):
@@ -35,14 +35,14 @@ class BrokenLaunch(CannotRun):
 
 
 class NoAnswer(CannotRun):
-    """The trainer could be driven, and then it hung or its process died."""
+    """The trainer was called, and then hung or its process died."""
 
 
 class SeamMoved(CannotRun):
-    """What the adapter calls is no longer there, or no longer takes what it is given."""
+    """A function or class of the trainer that the adapter calls is gone, or takes other arguments."""
 
     method = ""
-    """The adapter's, in which it showed."""
+    """The name of the adapter's method that ran into the change."""
 
 
 class BadFormula(Exception):
@@ -50,7 +50,7 @@ class BadFormula(Exception):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """A message about a mistyped name, with the nearest right one."""
+    """Returns a message about a mistyped name, which suggests the nearest known name."""
     names = list(known)
     nearest = difflib.get_close_matches(name[:200], names, n=1)
     if nearest:
@@ -59,5 +59,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """It is cut between words, since half of a secret would no longer be found and taken out of the report."""
+    """Cuts the text to at most `most` characters and an ellipsis.
+
+    The cut falls between words, since half of a secret would not be recognised and removed from the report.
+    """
     return text if len(text) <= most else re.sub(r"\S*\Z", "", text[: most + 1]) + "…"

@@ -1,4 +1,4 @@
-"""The decorators that make a plain function a part of an objective."""
+"""The decorators with which users declare their own advantages, weights, loss terms and laws as plain functions."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Formula:
-    """A decorated function. It can still be called like the plain one."""
+    """A user's decorated function, with its role in the objective. It can still be called like the plain function."""
 
     role: Role
     function: Callable[..., Any]
     terms: tuple[str, ...] = ()
-    """The term that it is, or the terms that it weights."""
+    """For a term, its name. For a weight, the names of the terms that it multiplies."""
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return self.function(*arguments, **named)
@@ -47,11 +47,12 @@ class Formula:
 
     @property
     def place(self) -> str:
-        """As in "objective.py:12"."""
+        """Where the function is defined, as in "objective.py:12"."""
         return f"{self.file}:{inspect.unwrap(self.function).__code__.co_firstlineno}"
 
-    def takes(self, parameter: str) -> bool:
-        return any(other.name == parameter for other in self.parameters[1:])
+    def takes(self, name: str) -> bool:
+        """Returns whether the function has a parameter of this name after its first."""
+        return any(declared.name == name for declared in self.parameters[1:])
 
 
 _COLLECTED: ContextVar[list[Formula] | None] = ContextVar("collected", default=None)
@@ -59,7 +60,7 @@ _COLLECTED: ContextVar[list[Formula] | None] = ContextVar("collected", default=N
 
 @contextmanager
 def collecting() -> Iterator[list[Formula]]:
-    """Gives a list to which every function that is decorated within the block is added."""
+    """Yields a list to which every function that is decorated within the block is added."""
     collected: list[Formula] = []
     token = _COLLECTED.set(collected)
     try:
@@ -95,13 +96,13 @@ def weight(function: Callable[..., Any], /) -> Formula: ...
 def weight(*terms: str) -> Callable[[Callable[..., Any]], Formula]: ...
 
 
-def weight(*given: Any) -> Formula | Callable[[Callable[..., Any]], Formula]:
+def weight(*arguments: Any) -> Formula | Callable[[Callable[..., Any]], Formula]:
     """Declares a factor on the policy term of one sample, or on the terms that are named. It carries no gradient."""
-    if len(given) == 1 and callable(given[0]):
-        return _declare("weight", given[0], (POLICY,))
-    if not all(isinstance(name, str) for name in given):
+    if len(arguments) == 1 and callable(arguments[0]):
+        return _declare("weight", arguments[0], (POLICY,))
+    if not all(isinstance(name, str) for name in arguments):
         raise TypeError('@weight takes the names of terms, as in @weight("policy", "KL")')
-    return lambda function: _declare("weight", function, given or (POLICY,))
+    return lambda function: _declare("weight", function, arguments or (POLICY,))
 
 
 def term(name: str) -> Callable[[Callable[..., Any]], Formula]:

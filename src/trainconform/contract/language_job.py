@@ -1,4 +1,7 @@
-"""What was seen of a language job, as plain data: its samples, and the weight of each token in each step."""
+"""A language job's run as the laws read it: its samples, and the weight that each token had in each optimizer step.
+
+`fixtures/jobs/language/` builds these records from the run's trace.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +20,17 @@ from trainconform.contract.trace.language import Accumulated, Configured, Genera
 
 
 class Turn(NamedTuple):
+    """One generation within a sample. A sample has several turns if it calls tools."""
+
     request: Requested
     row: int
+    """The index of this turn's prompt within the request."""
     completion: Tokens
-    """Up to its first end token."""
+    """The generated tokens, up to and including the first end token."""
     hidden: torch.Tensor
+    """The last hidden state from which the sampler drew each token."""
     moment: int
-    """How many optimizer steps had been taken when it was drawn."""
+    """The number of optimizer steps that had been taken when this turn was drawn."""
     generated: Generated
 
     @property
@@ -33,37 +40,49 @@ class Turn(NamedTuple):
 
 @dataclass(eq=False)
 class Sample:
+    """One completion of one prompt, over all its turns, with its rewards."""
+
     number: int
     rollout: int
     group: str
+    """A key that is equal for samples of the same prompt."""
     repeat: int
+    """The sample's index within its group."""
     marker: Tokens
+    """A few tokens that only this sample has, by which the suite finds it in a batch."""
     moment: int
-    """That of its last turn."""
+    """The number of optimizer steps that had been taken when the last turn was drawn."""
     turns: list[Turn] = field(default_factory=list)
     traits: set[str] = field(default_factory=set)
+    """The edge cases that were planned into the completion, such as "truncated" or "tool call"."""
     tokens: Tokens = ()
-    """All that follows the prompt, the output of tools included."""
+    """All tokens that follow the prompt, including the output of tools."""
     places: list[int] = field(default_factory=list)
-    """Of the tokens that were sampled. Every tensor about a sample has one row for each."""
+    """The indices into `tokens` of the sampled tokens. Every tensor about a sample has one row for each."""
     is_truncated: bool = False
     broken_turn: Turn | None = None
-    """The first that does not extend the tokens before it."""
+    """The first turn whose prompt does not begin with the sample's earlier tokens, if there is one."""
     rewards: dict[str, float] = field(default_factory=dict)
+    """The value from each reward function, by the function's name."""
     reward: float | None = None
-    """Their weighted sum."""
+    """The weighted sum of `rewards`."""
     sampling_error: torch.Tensor | None = None
-    """How far the sampler's hidden states are from those of the sample alone, on the weights of each turn's moment."""
+    """How far the sampler's hidden states are from the correct ones, for each token.
+
+    The correct ones come from running the sample alone, on the weights that the trainer had when the turn was drawn.
+    """
     stale_weights: Sequence[str] = ()
-    """Those that an engine held otherwise than the trainer did, in any dtype, at the moment of one of its turns."""
+    """The names of the weights in which the engine differed from the trainer while it drew this sample."""
     old_log_probs: torch.Tensor | None = None
+    """The correct log-probs under the weights of the sample's `moment`, as the suite computes them."""
     reference_log_probs: torch.Tensor | None = None
+    """The correct log-probs under the reference model, as the suite computes them."""
     values: torch.Tensor | None = None
-    """A critic's, before it was trained on the sample."""
+    """The critic's value for each token, before the critic was trained on the sample."""
 
     @property
     def reported_log_probs(self) -> list[float]:
-        """By the engine, where one has drawn it."""
+        """The log-probs that an inference engine reported. The list is empty if no engine drew the sample."""
         rows = (
             turn.generated.log_probs[turn.row][: len(turn.completion)]
             for turn in self.turns
@@ -85,77 +104,86 @@ class Sample:
 
 @dataclass(eq=False)
 class Row:
-    """One sample, as it lies in one forward."""
+    """One occurrence of a sample in the input of a forward."""
 
     sample: Sample
     forward: Forwarded
     row: int
+    """The index of the batch row that holds the sample. A packed row holds several samples."""
     start: int
     """The column of the first token after the prompt."""
     length: int
-    """For so many of the sample's `places` the forward has the right tokens before them."""
+    """How many of the sample's `places` the forward predicts from the correct preceding tokens."""
     changed_at: int | None
-    """The first of the sample's tokens in whose place the forward has another."""
+    """The index of the first token at which the forward's input differs from the sample, if it does."""
     step: int
-    """How many optimizer steps came before."""
+    """The number of optimizer steps before this forward."""
     error: torch.Tensor | None = None
-    """How far its hidden states are from those of the sample alone."""
+    """How far the forward's hidden states are from those of the sample run alone, for each token."""
     computed_on: frozenset[str] = frozenset()
-    """For a forward without a gradient, the weights that explain it: "policy", "reference" or "bare model"."""
+    """For a forward without a gradient, the weights that give its output: "policy", "reference" or "bare model"."""
 
     @property
     def columns(self) -> list[int]:
-        """Those whose hidden states predict the sampled tokens."""
+        """The columns whose hidden states predict the sampled tokens."""
         return [self.start + place - 1 for place in self.sample.places[: self.length]]
 
 
 @dataclass(eq=False)
 class Trained:
-    """One sample in one backward pass."""
+    """What one backward pass did to one sample."""
 
     sample: Sample
     micro_batch: tuple[int, int]
-    """The rank, and the number of the backward pass."""
+    """The rank, and the number of the backward pass on that rank."""
     rows: list[Row]
+    """The sample's occurrences in the forwards of this pass."""
     gradient: torch.Tensor
-    """At the last hidden state."""
+    """The gradient of the loss at the last hidden state, with one row for each sampled token."""
     loss_line: Line | None
     weights: torch.Tensor = field(init=False)
     """How strongly the step's gradient raises each token's log-probability, with the ranks averaged."""
     entropy_weights: torch.Tensor = field(init=False)
+    """How strongly the step's gradient raises the entropy at each token."""
     unexplained: float = 0.0
-    """The share of `gradient` that neither of the two accounts for."""
+    """The share of `gradient` that neither `weights` nor `entropy_weights` accounts for."""
     log_probs: torch.Tensor = field(init=False)
+    """The correct log-probs under the weights of this step, as the suite computes them."""
 
     @property
     def has_gradient(self) -> torch.Tensor:
+        """Whether each sampled token got any gradient."""
         return self.gradient.ne(0).any(1)
 
 
 class Stray(NamedTuple):
-    """A gradient at a place that predicts no sampled token."""
+    """A gradient at columns that predict no sampled token, such as those of a prompt or of padding."""
 
     forward: Forwarded
     row: int
     columns: Sequence[int]
     nearest: Row | None
+    """The closest sample in the same batch row, if there is one."""
     loss_line: Line | None
 
 
 class Appraised(NamedTuple):
-    """One sample in one backward pass of a critic."""
+    """What one backward pass of a critic did to one sample."""
 
     sample: Sample
     step: int
     micro_batch: tuple[int, int]
     values: torch.Tensor
     gradient: torch.Tensor
+    """The gradient of the critic's loss at each of `values`."""
     has_strays: bool
     """Whether the pass also has a gradient at places that belong to no sampled token."""
     loss_line: Line | None
 
 
 class RankStep(NamedTuple):
+    """The events that one rank recorded for one optimizer step."""
+
     accumulated: Accumulated
     before: Stepping
     after: Stepped
@@ -163,14 +191,19 @@ class RankStep(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
+    """One optimizer step, over all ranks."""
+
     number: int
     ranks: Sequence[RankStep]
     trained: list[Trained] = field(default_factory=list)
     strays: list[Stray] = field(default_factory=list)
     empty_rows: dict[tuple[int, int], int] = field(default_factory=dict)
-    """By micro-batch, the rows without a completion. A trainer may cut off what it masks, and still count it."""
+    """The number of batch rows without a completion, by micro-batch.
+
+    A trainer may cut off a completion that it masks, and still count its row.
+    """
     gradient_of_weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """What the tokens' weights amount to at the model's parameters, `folded`."""
+    """The parameters' gradient that follows from the tokens' weights. Large tensors are `folded`."""
 
     @property
     def line(self) -> Line | None:
@@ -181,25 +214,30 @@ class Step:
         return next((trained.loss_line for trained in self.trained), self.line)
 
     def is_on_policy(self, trained: Trained) -> bool:
+        """Returns whether the sample was drawn on the weights that this step starts from."""
         return trained.sample.moment == self.number
 
 
 @dataclass(eq=False)
 class JobRun:
+    """One run of a shrunk language job."""
+
     name: str
+    """How reports refer to the run, as in "exact run on two ranks"."""
     trace: Trace
     options: JobOptions
     ended: Ended
     precision: str
     samples: list[Sample]
-    """Those of an evaluation are left out."""
+    """The samples that were drawn for training. An evaluation's samples are left out."""
     steps: list[Step]
     untracked_rows: list[Row]
-    """Of the forwards through which no gradient flowed, such as those for the old and the reference log-probs."""
+    """The samples in forwards without a gradient, such as those for the old and the reference log-probs."""
     words: Mapping[int, str] = field(default_factory=dict)
     """The text of each token that occurs."""
     prompt_texts: Mapping[Tokens, str] = field(default_factory=dict)
     appraisals: Sequence[Appraised] = ()
+    """The critic's backward passes, in a job that has a critic."""
 
     @property
     def is_exact(self) -> bool:
@@ -207,7 +245,7 @@ class JobRun:
 
     @property
     def library(self) -> str:
-        """The one that was recognised, if any."""
+        """The name of the training library that the suite recognised, or an empty string."""
         return next((event.library for event in self.trace.all(Configured) if event.library), "")
 
     @property
@@ -222,12 +260,15 @@ class JobRun:
         return "".join(self.words.get(token, f"<{token}>") for token in tokens)
 
     def groups(self) -> list[list[Sample]]:
-        """A prompt that comes twice in a rollout makes two groups, where the options say how large one is."""
+        """Returns the samples by group.
+
+        If the group size is known, a prompt that is drawn twice in a rollout makes two groups.
+        """
         groups: dict[object, list[Sample]] = defaultdict(list)
         for sample in self.samples:
             groups[sample.rollout, sample.group].append(sample)
         size = self.options.group_size or len(self.samples)
-        return [alike[start : start + size] for alike in groups.values() for start in range(0, len(alike), size)]
+        return [samples[start : start + size] for samples in groups.values() for start in range(0, len(samples), size)]
 
     def all_trained(self) -> Iterator[tuple[Step, Trained]]:
         return ((step, trained) for step in self.steps for trained in step.trained)
@@ -235,18 +276,21 @@ class JobRun:
 
 @dataclass(frozen=True)
 class JobSeen:
+    """All the runs of one language launch, which its laws judge."""
+
     exact: JobRun
-    """In fp32, on two ranks where the job can have them."""
+    """The run in fp32, on two ranks if the job can have them."""
     native: JobRun
-    """In the job's own dtypes, on one rank."""
+    """The run in the job's own dtypes, on one rank."""
     resumed: JobRun | None
-    """`exact` again, from one of its checkpoints."""
+    """A run that resumes from one of the checkpoints of `exact`."""
     declared: Declared
     objective: str
     """A sentence on what the job was seen to train."""
     real_ranks: int
-    """0 where the launch does not say."""
+    """The number of ranks in the real job, or 0 if the launch does not say."""
     further: Sequence[JobRun] = ()
+    """Extra runs, with other combinations of dtype and ranks."""
 
     @property
     def runs(self) -> list[JobRun]:

@@ -1,4 +1,4 @@
-"""How a third party says how its trainer is launched."""
+"""The base class of launchers. A launcher tells the suite how to read and shrink a diffusion trainer's launches."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 from trainconform.contract.recipe import Recipe
 
 CHECKPOINTS = "checkpoints"
+"""The name of the folder in which a run keeps its checkpoints."""
 ENTRY_POINT = "entry point"
-"""Among the options that a launcher is given: the file or module that the launch starts."""
+"""The key, among the options that a launcher is given, of the file or module that the launch starts."""
 
 
 @dataclass(frozen=True)
@@ -19,20 +20,23 @@ class Run:
     """One shrunk run of a launch."""
 
     recipe: Recipe
-    """What it is to do."""
+    """What the run is to do, at its shrunk sizes."""
     given: Mapping[str, Any]
     """The user's options by flag, over the defaults of the trainer's parser."""
     prompts: Sequence[str]
     """The whole prompt set."""
     folder: Path
-    """Scratch. The trainer may write nowhere else."""
+    """A scratch folder. The trainer may write nowhere else."""
     device: str
     saves_after: int | None = None
-    """A checkpoint is due in `checkpoints` after so many rollouts."""
+    """The number of rollouts after which the trainer is to save a checkpoint in `checkpoints`."""
     resumes: bool = False
     """Whether the trainer is to go on from `checkpoints`."""
     evaluates: bool = True
-    """With `samples_itself`: off once the evaluation has raised, so that the training is still judged."""
+    """Whether a trainer that samples by itself is to run its evaluation.
+
+    This is switched off once the evaluation has raised, so that the training is still judged.
+    """
 
     @property
     def checkpoints(self) -> Path:
@@ -43,7 +47,7 @@ class Launcher:
     """Says where a trainer's launches are, and what their options mean. It never starts anything itself."""
 
     entry_points: Sequence[str] = ()
-    """Python files that count from the source, or names of modules. Each parses with argparse or absl."""
+    """The Python files (relative to the source) or modules that train. Each parses with argparse or absl."""
 
     reads_yaml: bool = False
     """Whether the first entry point takes one YAML file instead. Its keys are then flags, as in `--train.lr`."""
@@ -52,16 +56,16 @@ class Launcher:
     """Patterns of the launch scripts that the trainer ships, such as "scripts/*.sh"."""
 
     options: Mapping[str, str] = {}
-    """For each field of the `Recipe` that one option gives as it is, that option's first long flag."""
+    """For each field of the `Recipe` that is simply the value of one option, that option's first long flag."""
 
     inert: Sequence[str] = ()
-    """Patterns of flags that cannot bear on the gradient, such as "--wandb-*"."""
+    """Patterns of flags that cannot affect the gradient, such as "--wandb-*"."""
 
     libraries: Sequence[str] = ()
-    """Modules that a launch needs for real. They are imported once for all runs."""
+    """The modules that a launch really needs, so that no stub will do. They are imported once for all runs."""
 
     extra: str = ""
-    """The pip extra of trainconform that brings them, if there is one."""
+    """The pip extra of trainconform that installs the `libraries`, if there is one."""
 
     uses_ray: bool = False
     """Whether the entry point starts its own ranks, as ray actors. Ray must then be installed."""
@@ -70,22 +74,22 @@ class Launcher:
     """Whether each rank samples with its own model and decodes with the checkpoint's VAE, and has no `Engine`."""
 
     guides_as_its_pipeline: bool = False
-    """Whether it guides each model family as diffusers' pipeline does. If not, its `guidance` policy says how."""
+    """Whether the trainer guides each family as diffusers' pipeline does. If not, its `guidance` policy says how."""
 
     in_place_of_rewards: Callable[..., Any] | None = None
-    """A static method that stands in for each reward function. None is `planned_rewards`."""
+    """A static method that replaces each reward function. With None, `planned_rewards` does."""
 
     @property
     def needs(self) -> list[str]:
         """The `libraries`, with ray if that is used."""
-        return [*self.libraries, *["ray"] * self.uses_ray]
+        return [*self.libraries, "ray"] if self.uses_ray else list(self.libraries)
 
     def defaults(self) -> Mapping[str, Any]:
-        """With `reads_yaml`: the trainer's value for each flag that a file may leave out."""
+        """Returns the trainer's default for each flag that a YAML file may leave out. Only `reads_yaml` needs this."""
         return {}
 
     def settings(self, given: Mapping[str, Any], processes: int | None) -> Mapping[str, Any]:
-        """Fields of the `Recipe` that `options` does not give, and policies, as in {"advantages.std": "none"}.
+        """Returns the fields of the `Recipe` that `options` does not give, and policies such as "advantages.std".
 
         `checkpoint` may stand for `family`. `processes` is the count that torchrun or its like is given.
         An option counts as judged once it has been read from `given`.
@@ -93,12 +97,18 @@ class Launcher:
         return {}
 
     def arguments(self, run: Run) -> Mapping[str, Any]:
-        """What to override besides `options`, by flag. True is a bare flag, and None removes those that match."""
+        """Returns the flags to override besides `options`. True adds a bare flag, and None removes matching flags."""
         return {}
 
     def reward_functions(self, entry_point: str) -> Sequence[str]:
-        """With `samples_itself`: each as MODULE:FUNCTION. The user's `job.rewards` takes their place."""
+        """Returns the reward functions of a trainer that samples by itself, each as MODULE:FUNCTION.
+
+        The user's setting `job.rewards` overrides them.
+        """
         return ()
 
     def prepare(self, folder: Path) -> None:
-        """Called in the launch's process before the entry point, to put stand-ins in place with `Adapter.patch`."""
+        """Patches the trainer with `Adapter.patch`.
+
+        The suite calls this in the job's process, before the entry point.
+        """

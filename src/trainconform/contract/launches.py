@@ -1,4 +1,7 @@
-"""What was seen of a launch, as plain data."""
+"""The runs of a diffusion launch as the laws read them: what was sampled, and how it was trained on.
+
+`fixtures/jobs/diffusion/` builds these records from each run's trace.
+"""
 
 from __future__ import annotations
 
@@ -23,22 +26,27 @@ class Request(Dynamics, Sampling):
 
     prompt: str
     seeds: Sequence[int]
-    """One for each sample."""
+    """One seed for each sample to draw."""
     sde_steps: Sequence[int] | None = None
-    """The steps that draw noise. None is all."""
+    """The denoising steps that draw noise. None means all of them."""
     kernel: Literal["flow", "dance", "cps"] = "flow"
+    """The formula of the SDE step. See docs/numbers.md."""
     constant: Literal["in", "out"] = "in"
+    """Whether the log-prob includes the Gaussian's normalising constant."""
     variance: Literal["in", "out"] | None = None
-    """Whether the log-prob divides by the step's variance. None is as the kernel has it: out for cps, and else in."""
+    """Whether the log-prob divides by the step's variance. None means "out" for the cps kernel, and else "in"."""
 
 
 class Served(NamedTuple):
+    """One request that a sampling engine answered."""
+
     request: Request
     engine: str
+    """The engine's name."""
     weights: Weights
-    """What the engine held, LoRA merged."""
+    """The weights that the engine sampled with, with any LoRA merged in."""
     ignored: Sequence[str]
-    """Each weight that it had been sent and did not take, with the reason."""
+    """Each weight that the engine had been sent and did not load, with the reason."""
     line: Line | None
 
 
@@ -47,116 +55,138 @@ class Drawn(NamedTuple):
 
     rank: int
     latents: torch.Tensor
-    """What the model was given."""
+    """The latents that the model was given."""
     positive: torch.Tensor
-    """What it gave for the prompt."""
+    """The model's outputs for the prompt."""
     negative: Mapping[int, torch.Tensor]
-    """By step, where it was given another text too."""
+    """The model's output for the negative prompt, by step, at the steps that used guidance."""
     scheduled: torch.Tensor
-    """The timesteps, by the scheduler."""
+    """The timesteps according to the scheduler."""
     noise: torch.Tensor
-    """Of each step that drew some: how far the next latent lies from the oracle's mean, in standard deviations."""
+    """For each step that drew noise, how far the next latent lies from the oracle's mean, in standard deviations."""
     rewarded_as: str | None
-    """The prompt that the reward model was given with its image."""
+    """The prompt that the reward model was given together with this sample's image."""
     line: Line | None
     images_of: frozenset[str | None] = frozenset()
-    """The prompts whose input images the model was given for it. None stands for no image, or one that is nobody's."""
+    """The prompts whose input images the model was given for this sample.
+
+    None stands for a missing image, or an image of no prompt.
+    """
 
 
 class Held(NamedTuple):
     """The trainable weights that rank 0 had in its model, at a forward without a gradient."""
 
     steps_before: int
+    """The number of optimizer steps before that forward."""
     weights: Mapping[str, torch.Tensor]
     line: Line | None
 
 
 class Overruled(NamedTuple):
-    """A setting that the real job takes from a config of its backend, and not from the launch's options."""
+    """A setting that the real job takes from its backend's config, and not from the launch's options."""
 
     setting: str
     place: str
+    """Where that config is."""
     asked: object
+    """The value in the launch's options."""
     got: object
+    """The value in the config, which wins."""
 
 
 class Update(NamedTuple):
-    """What the optimizer made of one step."""
+    """What the optimizer did in one step."""
 
     optimizer: str
     groups: Sequence[Mapping[str, Any]]
     """The settings of each group of parameters."""
     moved: frozenset[str]
-    """The weights that the optimizer holds, and that had a gradient."""
+    """The names of the weights that the optimizer holds, and that had a gradient."""
     left_out: frozenset[str]
-    """Trainable weights that it does not hold."""
+    """The names of the trainable weights that the optimizer does not hold."""
     lora_scales: frozenset[float]
+    """The distinct scales of the model's LoRA layers."""
     after: Weights
+    """The weights after the step."""
     skipped: bool
-    """By a loss scaler, which had found an overflow."""
+    """Whether a loss scaler skipped the step because of an overflow."""
     line: Line | None
     overruled: Sequence[Overruled] = ()
     clipped_by: float = 1.0
-    """The factor that `clip_grad_norm_` has put on the gradient."""
+    """The factor by which `clip_grad_norm_` multiplied the gradient."""
     group_of: Mapping[str, int] = {}
-    """For each weight that the optimizer has, its place in `groups`."""
+    """For each weight that the optimizer holds, the index of its group in `groups`."""
 
 
 @dataclass(frozen=True)
 class Round:
-    """One rollout of a launch. Its samples have their rewards, and no advantages."""
+    """One rollout of a launch, and the training on it. Its samples have their rewards, but no advantages."""
 
     number: int
     seen: Observation[Rollout]
+    """The samples, and the forwards and gradient of each optimizer step."""
     served: Sequence[Served]
+    """The requests to the sampling engines."""
     sampled_log_probs: Sequence[torch.Tensor]
-    """Of each sample. Those that the engine reported differ a little, as a real engine's do."""
+    """The true log-probs of each sample. The engine reports slightly different ones, as a real engine does."""
     updates: Sequence[Update]
+    """What the optimizer did in each step."""
     warnings: Sequence[str]
     has_nan_reward: bool
     drawn: Sequence[Drawn] = ()
-    """In place of `served`, where the trainer samples by itself."""
+    """How each sample was made, if the trainer samples by itself. `served` is then empty."""
     sampled_on: Held | None = None
-    """Likewise, once a step has been taken."""
+    """The weights that such a trainer sampled with, once it has taken a step."""
     surplus: int = 0
-    """So many further samples were drawn like the rollout's and never trained on, and are taken for an evaluation."""
+    """The number of extra samples that were drawn and never trained on. They are taken for an evaluation."""
     swapped_in: Sequence[Held] = ()
-    """Each set of weights on which it made such a forward, from this rollout's samples until the next one's."""
+    """Each set of weights, such as an EMA, that ran a forward without a gradient before the next rollout."""
 
     @property
     def line(self) -> Line | None:
         """Where the trainer asked for its samples."""
-        return next((own.line for own in self.served or self.drawn), None)
+        return next((record.line for record in self.served or self.drawn), None)
 
 
 class Stuck(NamedTuple):
+    """A deadlock that ended a run."""
+
     summary: str
     line: Line | None
     timelines: Sequence[Mapping[str, Any]]
+    """The collectives of each rank, for the report's figure."""
 
 
 class TextLength(NamedTuple):
-    """A text's own, and what a forward was given of it."""
+    """How much of a long text reached the model."""
 
     tokens: int
+    """The length of the text."""
     tokens_seen: int
+    """The length that the forward was given."""
     line: Line | None
 
 
 @dataclass(frozen=True)
 class RunSeen:
+    """One run of a shrunk diffusion launch."""
+
     name: str
     recipe: Recipe
-    """By the options as they were written, never by what the trainer derived from them."""
+    """What the run was asked to do, by its options as written, and never by what the trainer derived from them."""
     declared: Declared
     checkpoint: Weights
+    """The weights that the run started from."""
     rounds: Sequence[Round]
     ranks: int
     reduce_precisions: frozenset[str]
+    """The precisions in which FSDP was set to reduce gradients."""
     raised: Raised | None
+    """The exception that ended the run, if one did."""
     stuck: Stuck | None
     decodings: Sequence[Held] = ()
-    """The weights on which it made images, for a rollout or an evaluation."""
+    """The weights with which the trainer made images, for a rollout or an evaluation."""
 
     @property
     def has_one_window(self) -> bool:
@@ -171,24 +201,30 @@ class RunSeen:
 
 @dataclass(frozen=True)
 class LaunchSeen:
+    """All the runs of one diffusion launch, which its laws judge."""
+
     exact: RunSeen
-    """In fp32, with the real clip range."""
+    """The run in fp32, with the real clip range."""
     native: RunSeen
-    """In the launch's own dtypes, and last on a NaN reward."""
+    """The run in the launch's own dtypes. Its last rollout has a NaN reward."""
     resumed: RunSeen | None
-    """The last rollout of `exact` again, from its checkpoint."""
+    """A run that repeats the last rollout of `exact` from a checkpoint."""
     long_text: TextLength | None
-    """At the real model's length, where all texts have one. Elsewhere one group of `exact` has the longest."""
+    """What became of a text of the real model's full length, in a family that pads all texts to one length.
+
+    In the other families, one group of `exact` has the longest text.
+    """
     prompts: Sequence[str]
     flags: Mapping[str, str] = field(default_factory=dict)
     """The option behind each field of the recipe, where one is known."""
     raised_in_evaluation: Raised | None = None
-    """If so, these runs were made again without it."""
+    """The exception that the job's evaluation raised. If there is one, these runs were made without evaluating."""
     all_equal: RunSeen | None = None
-    """One rollout whose rewards are all equal, for a trainer that then has nothing left to train on."""
+    """A run of one rollout whose rewards are all equal, for a trainer that then has nothing left to train on."""
     raised_on_long_text: Raised | None = None
     long: RunSeen | None = None
-    """Of more rollouts, where an EMA or the SDE window has not moved in those of `exact`."""
+    """A run of more rollouts, which is made if an EMA or the SDE window did not move during `exact`."""
 
     def option(self, setting: str) -> str:
+        """Returns the launch's flag for a field of the recipe, or else the field's name."""
         return self.flags.get(setting, setting)

@@ -1,4 +1,7 @@
-"""The registry of laws. `trainconform.conformance` fills it."""
+"""The record of a law, which is one rule that a correct trainer obeys, and the registry of all laws.
+
+`trainconform.conformance` fills the registry through its `@law` decorator.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +16,18 @@ Level = Literal["must", "should"]
 @dataclass(frozen=True, eq=False)
 class Law:
     id: str
+    """The law's stable name, as CONTRACT.NAME."""
     level: Level
     judge: Callable[[Any], Any]
-    """A pure function of one trial. Its docstring is the text that users read."""
+    """A pure function that judges one trial: a case with the trainer's answer. Users read its docstring."""
     probes: tuple[Any, ...]
-    """Where its trials come from."""
+    """The probes that supply the law's trials."""
     unless: Callable[[Any], str | None]
-    """Why a declared policy or an absent optional method rules the law out, if one does."""
+    """Returns why the law does not apply under a trainer's declarations, or None if it applies."""
     presupposes: tuple[str, ...] = ()
-    """Laws whose breach would break this one too."""
+    """The ids of the laws whose breach would break this law too."""
     narrows: str | None = None
-    """The law of which this one is a special case, on the same trials."""
+    """The id of a law of which this law is a special case, on the same trials."""
 
     @property
     def contract(self) -> str:
@@ -39,11 +43,12 @@ class Law:
 
     @property
     def cost(self) -> str:
-        """What breaking it does to training."""
+        """What breaking the law does to training."""
         return self._paragraphs()[1]
 
     @property
     def cause(self) -> str:
+        """The usual cause of a breach."""
         return self._paragraphs()[2]
 
     def _paragraphs(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""`torch`, imported on first use, so that listing the laws and judging pure-Python code stay quick."""
+"""Provides a `torch` that is imported on first use, so that listing the laws and judging pure Python stay quick."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

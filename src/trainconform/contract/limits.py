@@ -1,4 +1,4 @@
-"""Limits on what users hand in. Each is above real use, and an input past it is refused at once."""
+"""Upper limits on the sizes in users' settings and files. Each is above real use, and a larger input is refused."""
 
 MAX_RANKS = 4096
 MAX_SAMPLES = 1_000_000

@@ -1,4 +1,4 @@
-"""What the user's own file declares: formulas for the oracle to follow, and laws."""
+"""The contents of a user's objective file: the formulas that the oracle is to follow, and the user's own laws."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trainconform.contract.formulas import Formula
 
 @dataclass(frozen=True)
 class Formulas:
-    """The declared formulas for one kind of sample. Without any, the oracle follows the suite's own."""
+    """The user's formulas for one kind of sample. Where there are none, the oracle follows the suite's own."""
 
     declared: tuple[Formula, ...] = ()
 
@@ -44,25 +44,28 @@ class Formulas:
 
 
 _KINDS = ("ScoredPair", "ScoredTokens", "NoisedSample")
+"""The types in `scored.py`. A formula says which one it is for by annotating its first parameter."""
 
 
 def _is_annotated_with(formula: Formula, kind: str) -> bool:
-    """The annotation may be the class or its name as a text, so its spelling is compared."""
+    """Compares the annotation's spelling, since the annotation may be the class or its name as a string."""
     return bool(formula.terms) and kind in str(formula.parameters[0].annotation)
 
 
 @dataclass(frozen=True)
 class ObjectiveFile:
-    """The file that the settings name as `objective`. If it has a `problem`, asking for its contents raises that."""
+    """The file that the settings name as `objective`."""
 
     file: str = ""
-    """Its name, without the folder."""
+    """The file's name, without the folder."""
     decorated: tuple[Formula, ...] = ()
+    """Every decorated function in the file, including laws."""
     problem: str = ""
+    """Why the file is invalid, if it is. Asking for its contents then raises `BadFormula`."""
     load_again: Callable[[], ObjectiveFile] | None = field(default=None, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process cannot import the file's functions by name, so it loads the file itself."""
+        """Pickles as a call that loads the file again, since another process cannot import its functions by name."""
         return (self.load_again, ()) if self.load_again else (ObjectiveFile, (self.file, self.decorated, self.problem))
 
     def _contents(self) -> tuple[Formula, ...]:
@@ -71,33 +74,41 @@ class ObjectiveFile:
         return self.decorated
 
     def _formulas_for(self, kind: str) -> Formulas:
-        """A formula without an annotation is for any kind of sample."""
+        """Returns the formulas that are annotated with this kind of sample, or with no kind at all."""
         formulas = (formula for formula in self._contents() if formula.role != "law")
         return Formulas(
             tuple(
                 formula
                 for formula in formulas
-                if _is_annotated_with(formula, kind) or not any(_is_annotated_with(formula, other) for other in _KINDS)
+                if _is_annotated_with(formula, kind)
+                or not any(_is_annotated_with(formula, any_kind) for any_kind in _KINDS)
             )
         )
 
     @cached_property
     def of_pairs(self) -> Formulas:
+        """The formulas for a diffusion model's denoising steps, as GRPO trains on them."""
         return self._formulas_for("ScoredPair")
 
     @cached_property
     def of_tokens(self) -> Formulas:
+        """The formulas for a language model's sequences."""
         return self._formulas_for("ScoredTokens")
 
     @cached_property
     def of_noised_samples(self) -> Formulas:
-        """A term or a weight must be annotated, since one without is written for a pair of GRPO's."""
+        """The formulas for noised samples.
+
+        A term or weight without an annotation is meant for GRPO, and is left out.
+        """
         formulas = self._formulas_for("NoisedSample")
-        return Formulas(tuple(one for one in formulas if not one.terms or _is_annotated_with(one, "NoisedSample")))
+        return Formulas(
+            tuple(formula for formula in formulas if not formula.terms or _is_annotated_with(formula, "NoisedSample"))
+        )
 
     @property
     def advantages(self) -> Formula | None:
-        """It is the same for every kind of sample."""
+        """The formula for the advantages, which is the same for every kind of sample."""
         return self.of_pairs.advantages
 
     @property

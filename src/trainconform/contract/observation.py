@@ -1,4 +1,7 @@
-"""What was seen of a trainer, as plain data. A law gets this and the policies, and never a live trainer."""
+"""The record of how a trainer trained on one rollout: its forwards, weights and gradients.
+
+A law gets this plain data and the declared policies, and never a live trainer.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +20,16 @@ if TYPE_CHECKING:
 
 Sample = TypeVar("Sample", Rollout, Completion)
 Line = tuple[str, int]
+"""A place in the trainer's code: a file and a line number."""
 MAIN_NETWORK = "transformer"
 
 
 def digest(tensors: Iterable[torch.Tensor | None]) -> bytes:
-    """Equal for equal values and shapes."""
-    summed = hashlib.blake2b()
+    """Returns a hash of the tensors' shapes and values, whatever their dtypes."""
+    hasher = hashlib.blake2b()
     for tensor in tensors:
-        summed.update(b"none" if tensor is None else str(tensor.shape).encode() + tensor.double().numpy().tobytes())
-    return summed.digest()
+        hasher.update(b"none" if tensor is None else str(tensor.shape).encode() + tensor.double().numpy().tobytes())
+    return hasher.digest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +42,7 @@ class Weights:
 
     tensors: Mapping[str, torch.Tensor]
     trainable: tuple[str, ...]
-    """In the order in which a gradient lists them."""
+    """The names of the trainable parameters, in the order in which a flattened gradient has them."""
 
     @cached_property
     def _identity(self) -> object:
@@ -52,16 +56,18 @@ class Weights:
 
 
 class Source(NamedTuple):
-    """What a row of a diffusion model's input was made from."""
+    """The sample from which one row of a diffusion model's input was made."""
 
     sample: int
+    """The sample's index in the rollout."""
     step: int | None = None
-    """The denoising step whose latent it is. None if it is the finished sample under fresh noise."""
+    """The denoising step whose latent the row is. None means that it is the finished sample under fresh noise."""
     noise: torch.Tensor | None = None
+    """That fresh noise."""
     noise_share: float = 0.0
-    """By what the noise was multiplied."""
+    """The factor on the noise in the mixture."""
     is_certain: bool = True
-    """If not, other samples would have given the same row."""
+    """False if other samples would have given the same row."""
 
 
 @dataclass(frozen=True)
@@ -69,28 +75,28 @@ class Forward:
     """One call of the model."""
 
     rows: Sequence[int | None]
-    """The number of each row's pair or sequence. None where it is none of the rollout's."""
+    """The number of the pair or sequence in each row, or None for a row that belongs to no sample of the rollout."""
     inputs: Mapping[str, Any]
     output: torch.Tensor
     rank: int = 0
     path: str = "the training loop"
-    """Which of the trainer's code built the inputs."""
+    """Names the part of the trainer that built the inputs, for a report."""
     network: str = MAIN_NETWORK
     negative_rows: frozenset[int] = frozenset()
-    """In a launch: the places of the rows that have the negative text."""
+    """In a launch, the indices of the rows that have the negative text."""
     line: Line | None = None
     reached_rows: frozenset[int] = frozenset()
-    """In a launch: the places of the rows that got a gradient."""
+    """In a launch, the indices of the rows that got a gradient."""
     log_ratios: torch.Tensor | None = None
-    """In a launch: what the trainer next gave to `exp`, to make the ratios of these rows."""
+    """In a launch, the next tensor that the trainer passed to `exp`, which holds the log-ratios of these rows."""
     gradient: torch.Tensor | None = None
-    """In a launch: that of the loss, at `output`."""
+    """In a launch, the gradient of the loss at `output`."""
     sources: Sequence[Source | None] = ()
-    """Of each row, in a launch whose objective is not GRPO's."""
+    """In a launch whose objective is not GRPO's, the source of each row."""
 
     @property
     def positive_rows(self) -> list[int | None]:
-        return [row for place, row in enumerate(self.rows) if place not in self.negative_rows]
+        return [row for index, row in enumerate(self.rows) if index not in self.negative_rows]
 
 
 @dataclass(frozen=True)
@@ -98,15 +104,17 @@ class Step:
     """One optimizer step."""
 
     forwards: Sequence[Forward]
-    """Of all ranks, those that a gradient can flow through."""
+    """The forwards of all ranks that a gradient can flow through."""
     weights: Weights
+    """The weights before the step."""
     gradients: Sequence[torch.Tensor]
     """Each whole copy of the gradient that the ranks hold, as one fp64 vector."""
     other_forwards: Sequence[Forward] = ()
-    """In a launch: those that no gradient flowed back through."""
+    """In a launch, the forwards that no gradient flowed back through."""
 
     @property
     def members(self) -> set[int]:
+        """The numbers of the pairs or sequences that the step trains on."""
         return {row for forward in self.forwards for row in forward.positive_rows if row is not None}
 
 
@@ -117,10 +125,10 @@ class Observation(Generic[Sample]):
     recipe: Recipe
     samples: Sequence[Sample]
     weights: Weights
-    """Before the first step."""
+    """The weights before the first step."""
     steps: Sequence[Step]
     unstepped: Sequence[Forward] = ()
-    """Forwards that no optimizer step followed."""
+    """The forwards that no optimizer step followed."""
     device: str = "cpu"
 
     @property
@@ -136,12 +144,14 @@ class Update:
     actor: Observation[Completion]
     critic: Observation[Completion]
     reference: Weights
+    """The weights of the reference model."""
 
     @property
     def trained(self) -> list[Observation[Completion]]:
+        """The observations of the models that the recipe trains."""
         return [self.actor, self.critic] if self.recipe.estimator == "gae" else [self.actor]
 
 
 def pairs_of(rollouts: Sequence[Rollout]) -> list[tuple[Rollout, int]]:
-    """A pair's number is its place in this list."""
+    """Lists each sample with each of its trained denoising steps. A pair's number is its index in this list."""
     return [(rollout, step) for rollout in rollouts for step in rollout.steps or ()]

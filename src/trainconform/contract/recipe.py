@@ -1,4 +1,7 @@
-"""What a job is asked to do: its model family, objective and options. The oracle follows it."""
+"""The recipe, which says what a job is asked to do: its model family, objective, sizes and optimizer.
+
+The oracle computes the expected result from the recipe alone.
+"""
 
 import math
 from dataclasses import dataclass, fields
@@ -17,23 +20,24 @@ class LossOptions:
 
     clip_range: float = math.inf
     clip_range_high: float | None = None
-    """Where the ratio may rise further than it may fall."""
+    """The upper clip range, if the ratio may rise further than it may fall."""
     dual_clip: float = math.inf
     """The greatest ratio that counts for a negative advantage."""
     advantage_limit: float = math.inf
+    """The size to which advantages are clamped."""
     kl_beta: float = 0.0
     kl_variance: Literal["step", "rate", "none"] = "step"
     """What the KL term divides by: twice the variance of the step, twice that per unit of sigma, or nothing."""
     kl_of: Literal["mean", "velocity"] = "mean"
-    """Whose distance from the base model's it measures."""
+    """Whether the KL term compares the step's mean or the velocity with the base model's."""
     ema_kl_beta: float = 0.0
-    """Of the distance from the velocity of the EMA."""
+    """The coefficient of a term on the distance from the EMA model's velocity."""
     nft_beta: float = 1.0
     dpo_beta: float = 1.0
     error_power: float = 1.0
     sigma_power: float = 0.0
     error_scale: float = 1.0
-    """AWM's negative log-probability is this, times sigma and the flow-matching error to those two powers."""
+    """AWM's negative log-probability is error_scale × sigma ** sigma_power × flow-matching error ** error_power."""
 
     @property
     def clip_bounds(self) -> tuple[float, float]:
@@ -42,22 +46,23 @@ class LossOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Dynamics:
-    """All that a pair's log-probability depends on, besides the model, the rollout and the policies."""
+    """The settings on which a denoising step's log-probability depends, besides the model, sample and policies."""
 
     noise_level: float = 0.7
     guidance_scale: float = 0.0
     true_cfg_scale: float | None = None
     second_guidance_scale: float | None = None
-    """Of the second network, in a family that has two."""
+    """The guidance scale of the second network, in a family that has two."""
     num_train_timesteps: int = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """What else reaches the sampler. None is whatever the trainer chooses."""
+    """The other settings that reach the sampler. None leaves a setting to the trainer."""
 
     denoising_steps: int = 10
     shift: float | None = None
+    """The flow-matching time shift."""
     negative_prompt: str | None = None
     height: int | None = None
     width: int | None = None
@@ -66,54 +71,57 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
+    """How much a job samples, and how it divides that into steps and micro-batches."""
+
     ranks: int = 1
     rollouts: int = 1
     prompts: int = 1
-    """In one rollout, over all ranks."""
+    """The number of prompts in one rollout, over all ranks."""
     group_size: int = 1
+    """The number of samples for each prompt."""
     spreads_groups: bool = False
     """Whether every rank makes an equal part of each group, whose size must then be a multiple of the ranks."""
     request_size: int | None = None
     """The most samples in one request to the engine."""
     sde_window: int | None = None
-    """How many steps of a sample draw noise. None is all."""
+    """How many denoising steps of a sample draw noise. None means all."""
     sde_candidates: tuple[int, ...] | None = None
-    """The steps from which the window is drawn."""
+    """The denoising steps from which that window is chosen."""
     window_moves: bool = False
-    """Whether it is drawn anew for each rollout, or more often."""
+    """Whether the window is chosen anew for each rollout, or more often."""
     skipped_last: int = 0
-    """So many of the last denoising steps are not trained on."""
+    """How many of the last denoising steps are never trained on."""
     trained_steps: int | None = None
-    """So many of a sample's other steps are trained on, by the trainer's choice. None is all."""
+    """How many of a sample's remaining steps the trainer picks to train on. None means all."""
     trains_every_sample: bool = True
-    """If not, the objective chooses among a group's samples, as DPO does."""
+    """False if the objective picks among a group's samples, as DPO does."""
     steps: int = 1
-    """Optimizer steps for one rollout."""
+    """The number of optimizer steps for one rollout."""
     passes: int = 1
     """How often each pair is trained on."""
     micro_batch_size: int = 1
-    """In pairs."""
+    """The number of train pairs in a micro-batch. A pair is one denoising step of one sample."""
     leaves_remainder: bool = False
-    """Where an option gives the micro-batches of a step: whether some are left over after a rollout's last step."""
+    """Whether gradient accumulation leaves some micro-batches over after a rollout's last step."""
     tile_samples: int | None = None
-    """Where a micro-batch is a tile of samples by steps: its samples."""
+    """The number of samples in a micro-batch, if a micro-batch is a grid of samples by denoising steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizing:
-    """None is whatever the trainer chooses."""
+    """The settings of the optimizer, its schedule and the EMA. None leaves a setting to the trainer."""
 
     optimizer: Literal["adamw"] | None = None
     learning_rate: float | None = None
     learning_rate_is_constant: bool = True
     schedule: Literal["constant", "linear", "cosine"] | None = None
-    """If the rate is not constant: what it does after a warm-up from 0. None is unknown."""
+    """What a learning rate that is not constant does after its warm-up from 0. None means unknown."""
     warmup_steps: int = 0
     schedule_steps: int | None = None
-    """After which the rate has fallen to `final_rate_share` of itself. None is all of the job's."""
+    """The number of steps in which the rate falls to `final_rate_share` of its peak. None means the whole job."""
     final_rate_share: float = 0.0
     ema_steps: int | None = None
-    """If the job evaluates an EMA of its weights: after how many optimizer steps that has first been updated."""
+    """The number of optimizer steps before the EMA's first update, if the job evaluates an EMA of its weights."""
     samples_with_ema: bool = False
     beta1: float | None = None
     beta2: float | None = None
@@ -124,25 +132,29 @@ class Optimizing:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(LossOptions, Dynamics, Sampling, Sizes, Optimizing):
+    """All the settings of a job that the oracle and the laws need."""
+
     family: str = DEFAULT_FAMILY
     has_input_images: bool = False
     """Whether each prompt comes with an image, on which its samples are conditioned."""
     precision: Precision = "fp32"
-    """Of the forward."""
+    """The precision of the forward."""
     reduce_precision: Precision | None = None
+    """The precision in which the ranks reduce their gradients."""
     master_precision: Precision | None = None
+    """The precision in which the weights are stored and updated."""
     casts_frozen: bool = False
     """Whether weights that are not trained are kept in the forward's precision, whatever `master_precision` is."""
     lora_rank: int = 0
-    """0 trains the whole model."""
+    """The rank of the LoRA, or 0 if the whole model is trained."""
     lora_alpha: float = 0.0
     lora_targets: tuple[str, ...] | None = None
     lora_as_built: bool = False
-    """For LoRA whose rank and alpha are no options: the oracle takes them from the trainer's layers."""
+    """Whether the oracle reads LoRA's rank and alpha from the trainer's layers, since no option gives them."""
     algorithm: str = "grpo"
     """The oracle also has "nft", "awm" and "dpo". Any other gets every law but launch.gradient."""
     unknown: tuple[str, ...] = ()
-    """The script or the options that the launcher does not know, and that may make it another job than this."""
+    """The script or the options that the launcher does not know. The job may differ from this recipe through them."""
     baseline: Literal["group", "batch"] = "group"
     """Whose mean reward an advantage is measured from."""
     std_counts_pairs: bool = False
@@ -150,7 +162,7 @@ class Recipe(LossOptions, Dynamics, Sampling, Sizes, Optimizing):
     whitens: bool = False
     """Whether the advantages are then divided by their own standard deviation over the rollout."""
     recomputes_old_log_probs: bool = False
-    """Whether ratios count from the trainer's own forward before the first step, and not from the sampler's."""
+    """Whether the old log-probs come from the trainer's own forward before the first step, and not the sampler."""
 
     @property
     def is_grpo(self) -> bool:
@@ -162,18 +174,19 @@ class Recipe(LossOptions, Dynamics, Sampling, Sizes, Optimizing):
 
     @property
     def micro_batches(self) -> int:
-        """How many one rank trains on in a rollout, where a micro-batch holds whole samples."""
+        """The number of micro-batches that one rank trains on in a rollout, if they hold whole samples."""
         return math.ceil(self.prompts * self.group_size / self.ranks / self.micro_batch_size) * self.passes
 
     @property
     def accumulation(self) -> int:
-        """How many of them make one step."""
-        return (self.micro_batches - self.leaves_remainder) // max(1, self.steps)
+        """The number of micro-batches in one optimizer step."""
+        stepped = self.micro_batches - 1 if self.leaves_remainder else self.micro_batches
+        return stepped // max(1, self.steps)
 
     @property
     def lora_scale(self) -> float:
         return self.lora_alpha / self.lora_rank if self.lora_rank else 0.0
 
     def part(self, kind: type[Part]) -> Part:
-        """Jobs that differ only elsewhere have equal parts, and so share the oracle's work."""
+        """Extracts one group of settings, so that jobs which differ only elsewhere share the oracle's cache."""
         return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})

@@ -1,4 +1,4 @@
-"""The sizes of one of a fork's real launches."""
+"""Scenarios, in which users list the sizes of their real jobs so that the laws are also tried at those sizes."""
 
 from typing import Annotated
 
@@ -12,7 +12,7 @@ _Tokens = Annotated[int, Field(ge=1, le=2**31)]
 
 
 class Section(BaseModel):
-    """A table in the settings, with keys spelled as TOML's are."""
+    """A table in the settings file. Its keys have hyphens where the fields have underscores."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -24,24 +24,31 @@ class Section(BaseModel):
 
 
 class Scenario(Section):
+    """The sizes of one real job."""
+
     name: str = Field(min_length=1, max_length=200)
     ranks: int = Field(ge=1, le=MAX_RANKS)
     prompts: _Count
-    """Prompts in one rollout batch."""
+    """The number of prompts in one rollout batch."""
     repeats: _Count = 1
+    """The number of rollouts for each prompt."""
     dataset_size: _Count | None = None
+    """The number of prompts to draw from. It defaults to `prompts`."""
     steps: _Count = 1
-    """Optimizer steps for one rollout batch."""
+    """The number of optimizer steps for one rollout batch."""
     sde_steps: _Count = 1
+    """The number of denoising steps that are trained on in each rollout."""
     micro_batch_size: _Count | None = None
     token_cap: _Tokens | None = None
+    """The most tokens in a micro-batch, for dynamic packing."""
     lengths: list[_Tokens] = Field(default_factory=list, max_length=MAX_SAMPLES)
-    """Sample lengths, repeated as often as needed."""
+    """The lengths of the samples, repeated as often as needed."""
     rollout_sizes: list[_Count] = Field(default_factory=lambda: [1], min_length=1, max_length=MAX_SAMPLES)
-    """Samples in each rollout. The last value stands for all further rollouts."""
+    """The number of samples in each rollout. The last value stands for all further rollouts."""
     context_parallel: _Few = 1
     virtual_pipeline: _Few = 1
     group_size: _Few = 1
+    """The number of micro-batches that a virtual pipeline runs as one group."""
 
     @property
     def rollouts(self) -> int:

@@ -1,4 +1,7 @@
-"""The sample that a loss term or a weight is given, whether it is the suite's or a user's."""
+"""The argument of a loss term or a weight: one sample with the model's scores for it.
+
+The suite's own terms and a user's formulas get the same types.
+"""
 
 from __future__ import annotations
 
@@ -12,27 +15,28 @@ from trainconform.contract.token_recipe import TokenRecipe
 
 
 class ScoredPair(NamedTuple):
-    """One denoising step of one sample, under the weights of the moment. Each number but the counts is a tensor."""
+    """One denoising step of one sample, under the current weights. Each number but the counts is a tensor."""
 
     log_prob: torch.Tensor
     old_log_prob: torch.Tensor
     advantage: torch.Tensor
-    """Before `options.advantage_limit` is applied."""
+    """The advantage, before `options.advantage_limit` is applied."""
     timestep: torch.Tensor
-    """On the scheduler's scale, which usually falls from 1000 to 0."""
+    """The timestep on the scheduler's scale, which usually falls from 1000 to 0."""
     sigma: torch.Tensor
     next_sigma: torch.Tensor
     std: torch.Tensor
-    """Of the Gaussian from which the next latent is drawn."""
+    """The standard deviation of the Gaussian from which the next latent is drawn."""
     velocity_slope: torch.Tensor
     """How far the mean moves for a unit of velocity."""
     mean: torch.Tensor
-    """Of that Gaussian, in the shape of a latent. Only this and `log_prob` carry a gradient."""
+    """The mean of that Gaussian, in the shape of a latent. Only this and `log_prob` carry a gradient."""
     base_mean: Callable[[], torch.Tensor]
-    """The mean with LoRA switched off. It costs a forward, which only a term that asks for it pays."""
+    """Returns the mean with LoRA switched off. It is a function because it costs a forward."""
     step: int
     """Which denoising step this is, counted from 0."""
     steps: int
+    """The number of denoising steps in the sample."""
     options: LossOptions
 
     @property
@@ -48,32 +52,33 @@ class NoisedSample(NamedTuple):
     """A finished sample under fresh noise, as NFT, AWM and DPO train on. Each number is a tensor."""
 
     velocity: torch.Tensor
-    """The model's, with guidance. Only this carries a gradient."""
+    """The model's prediction, with guidance. Only this carries a gradient."""
     old_velocity: torch.Tensor
-    """That of the policy which drew the sample."""
+    """The prediction of the policy that drew the sample."""
     base_velocity: torch.Tensor
-    """That of the model which the job began with."""
+    """The prediction of the model that the job began with."""
     ema_velocity: torch.Tensor
-    """That of the EMA, if `options.ema_kl_beta` is set."""
+    """The prediction of the EMA model, if `options.ema_kl_beta` is set."""
     latent: torch.Tensor
     """What the model was given: (1 − sigma) · clean + sigma · noise."""
     clean: torch.Tensor
+    """The finished sample's latent."""
     noise: torch.Tensor
     timestep: torch.Tensor
     sigma: torch.Tensor
     advantage: torch.Tensor
-    """Before `options.advantage_limit` is applied."""
+    """The advantage, before `options.advantage_limit` is applied."""
     options: LossOptions
     partner: NoisedSample | None = None
     """Another sample of the prompt that this step trains on at the same time and under the same noise."""
 
     def error_of(self, velocity: torch.Tensor) -> torch.Tensor:
-        """The flow-matching loss."""
+        """Returns the flow-matching loss of a prediction."""
         return (velocity - (self.noise - self.clean)).square().mean()
 
     @property
     def log_prob(self) -> torch.Tensor:
-        """What stands in for one: the negative of the model's error."""
+        """The negative flow-matching loss, which these objectives use in place of a log-probability."""
         return -self.error_of(self.velocity)
 
     @property
@@ -82,7 +87,7 @@ class NoisedSample(NamedTuple):
 
 
 class ScoredTokens(NamedTuple):
-    """The trained tokens of one sequence, with one value for each. Nothing of a masked token can reach a loss."""
+    """The trained tokens of one sequence. Each tensor has one value for each, and masked tokens are left out."""
 
     log_prob: torch.Tensor
     old_log_prob: torch.Tensor
@@ -94,7 +99,7 @@ class ScoredTokens(NamedTuple):
     conventions: policies.Objective
     """The choices on which correct trainers differ, and which no option states."""
     vocabulary_log_probs: torch.Tensor | None = None
-    """(tokens, vocabulary), where the oracle has them."""
+    """The log-probs of the whole vocabulary, of shape (tokens, vocabulary), if the oracle has them."""
 
     @property
     def log_ratio(self) -> torch.Tensor:
@@ -106,7 +111,7 @@ class ScoredTokens(NamedTuple):
 
     @property
     def distribution(self) -> torch.Tensor:
-        """(tokens, vocabulary): the log-probabilities under the weights of the moment."""
+        """The log-probs of the whole vocabulary under the current weights, of shape (tokens, vocabulary)."""
         if self.vocabulary_log_probs is None:
             raise LookupError("here only the sampled tokens' log-probabilities are known, and not `distribution`")
         return self.vocabulary_log_probs

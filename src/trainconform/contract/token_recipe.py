@@ -1,4 +1,7 @@
-"""What a language-model job is asked to do, from its rewards to its loss. The oracle follows it."""
+"""The recipe of a language-model job, which says how its rewards become its loss, and the options that cases combine.
+
+The oracle computes the expected gradient from the recipe alone.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,17 +12,18 @@ from trainconform.contract.recipe import Recipe
 
 @dataclass(frozen=True, kw_only=True)
 class TokenRecipe(Recipe):
-    """Every default switches its term off."""
+    """The settings of a language model's objective. Each optional term is off by default."""
 
     family: str = "causal"
     context_parallel: int = 1
-    """So many neighbours among the `ranks` share each sequence, and each trains on a part of its tokens."""
+    """How many neighbouring ranks share each sequence. Each of them trains on a part of its tokens."""
     token_cap: int | None = None
-    """Micro-batches are filled up to so many tokens for each rank, in place of `micro_batch_size`."""
+    """The most tokens that a micro-batch has on each rank. If set, it replaces `micro_batch_size`."""
     balanced: bool = False
     """Whether sequences are dealt to the ranks by their length."""
     temperature: float = 1.0
     aggregation: Literal["token-mean", "token-sum", "sequence-mean", "constant-divisor"] = "token-mean"
+    """How the tokens' losses become the loss of a step."""
     divisor: int = 1
     """Under constant-divisor, what each sequence's sum is divided by before the mean over sequences."""
     surrogate: Literal["ppo", "gspo", "cispo", "sequence"] = "ppo"
@@ -29,12 +33,17 @@ class TokenRecipe(Recipe):
     """Whether the KL term is multiplied by the token's ratio."""
     entropy_bonus: float = 0.0
     old_log_probs: Literal["recomputed", "sampled"] = "recomputed"
+    """Whether the trainer recomputes the old log-probs, or takes the sampler's."""
     correction: Literal["none", "token", "sequence"] = "none"
-    """What gets an importance weight: its old probability over the sampler's."""
+    """What gets an importance weight, which is its old probability over the sampler's."""
     correction_bounds: tuple[float, float] = (0.0, math.inf)
     beyond_bounds: Literal["cap", "zero", "reject"] = "cap"
-    """A weight is held to its bounds, or is 0 beyond them. `reject` weighs nothing, and masks what is beyond."""
+    """What happens to an importance weight outside `correction_bounds`.
+
+    It is clamped or set to 0. Under "reject" no weights are applied, and the tokens outside the bounds are masked.
+    """
     estimator: Literal["grpo", "rloo", "reinforce++", "reinforce++-baseline", "gae"] = "grpo"
+    """How rewards become advantages."""
     whitens: bool = False
     """Whether the advantages get mean 0 and deviation 1 over the batch's tokens."""
     gamma: float = 1.0
@@ -47,7 +56,8 @@ class TokenRecipe(Recipe):
 _CAPPED = {"correction_bounds": (0.0, 1.5)}
 _ZEROED = {"correction_bounds": (0.6, 1.5), "beyond_bounds": "zero"}
 
-# For each feature, the options of which a case takes at most one. The values make each show on the tiny model.
+# Maps each feature to its options, and each option to the fields of the recipe that it sets. A case has at most one
+# option of a feature. The values are large enough to have a clear effect on the tiny model.
 FEATURES: dict[str, dict[str, dict[str, Any]]] = {
     "surrogate": {"dual-clip": {"dual_clip": 1.4}, "gspo": {"surrogate": "gspo"}, "cispo": {"surrogate": "cispo"}},
     "upper clip": {"asymmetric-clip": {"clip_range_high": 0.35}},
@@ -55,7 +65,7 @@ FEATURES: dict[str, dict[str, dict[str, Any]]] = {
         "token-mean": {"aggregation": "token-mean"},
         "token-sum": {"aggregation": "token-sum"},
         "sequence-mean": {"aggregation": "sequence-mean"},
-        # No batch is this wide, so a trainer that divides by its width shows.
+        # No batch is this wide, so a trainer that divides by the batch's width is caught.
         "constant-divisor": {"aggregation": "constant-divisor", "divisor": 24},
     },
     "temperature": {"temperature": {"temperature": 0.7}},

@@ -15,7 +15,10 @@ from trainconform.contract.observation import Line
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sample:
+    """One sampled completion or image."""
+
     name: str
+    """How reports refer to the sample."""
     rollout: int
     prompt: str
     request: Mapping[str, Any]
@@ -23,15 +26,16 @@ class Sample:
     drawn: torch.Tensor
     """The ids of the sampled tokens, or the latent before and after each denoising step."""
     reward: float | None
-    """The planned one."""
+    """The reward that the suite planned, which the job got in place of its reward functions' results."""
     words: Sequence[str] = ()
     """The text of each sampled token."""
     is_truncated: bool = False
     own_rewards: Mapping[str, float | None] = field(default_factory=dict)
-    """What each of the job's reward functions gave, before the planned value took its place."""
+    """The real result of each of the job's reward functions."""
     sampler_state: torch.Tensor | None = None
-    """It tells which weights drew the sample: an engine's change since the checkpoint, or the hidden states."""
+    """Identifies the weights that drew the sample: an engine's change since the checkpoint, or the hidden states."""
     line: Line | None = None
+    """Where the job asked for the sample."""
 
     def __str__(self) -> str:
         return self.name
@@ -43,18 +47,22 @@ class Row:
 
     name: str
     sample: Sample | None
-    """None where the row is no sample as it was drawn, such as a latent that the job has noised anew."""
+    """The sample in the row, or None if it is not as it was drawn, such as a latent that the job has noised anew."""
     rank: int
     label: tuple[object, ...]
+    """The exact part of the row's identity, such as its network and prompt."""
     inputs: torch.Tensor
-    """Two runs have the same row if its label is equal, and these numbers are equal but for rounding."""
+    """The numeric part. Two runs have the same row if the labels are equal, and the inputs equal but for rounding."""
     output: torch.Tensor
     gradient: torch.Tensor
-    """At the model's output, over the number of ranks. It has a row for each sampled token, or one for a latent."""
+    """The gradient at the model's output, divided by the number of ranks.
+
+    It has one row for each sampled token, or a single row for a latent.
+    """
     weights: torch.Tensor | None = None
-    """In a language job: how strongly the step raises each token's log-probability."""
+    """In a language job, how strongly the step raises each token's log-probability."""
     timestep: float | None = None
-    """In a diffusion job: as the model was given it."""
+    """In a diffusion job, the timestep as the model was given it."""
 
     def __str__(self) -> str:
         return self.name
@@ -62,31 +70,39 @@ class Row:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step:
+    """One optimizer step, over all ranks."""
+
     number: int
-    """Counted through the whole run."""
+    """The step's index in the whole run."""
     rollout: int
-    """The last one that was drawn before it."""
+    """The number of the last rollout that was drawn before the step."""
     rows: Sequence[Row]
     largest_forward: int
-    """In rows. It tells the size of a micro-batch."""
+    """The most rows in one forward, which shows the size of a micro-batch."""
     gradient: Mapping[str, torch.Tensor]
-    """By parameter, as the optimizer got it."""
+    """The gradient of each parameter, as the optimizer got it."""
     clipped_by: float
-    """The factor that torch's `clip_grad_norm_` has put on the gradient."""
+    """The factor by which torch's `clip_grad_norm_` multiplied the gradient."""
     rates: Sequence[float]
     """The learning rate of each group of parameters."""
     optimizer: str
+    """The name of the optimizer's class."""
     settings: Mapping[str, Mapping[str, Any]]
-    """By parameter, those of its group in the optimizer. `lr` is the job's own rate."""
+    """For each parameter, the settings of its group in the optimizer. `lr` is the job's own rate."""
     before: Mapping[str, torch.Tensor]
+    """The trainable parameters before the step."""
     after: Mapping[str, torch.Tensor]
-    """The trainable parameters."""
+    """The trainable parameters after the step."""
     line: Line | None
+    """Where the job takes the step."""
     loss_line: Line | None = None
+    """Where the job computes its loss, if that is known."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Training:
+    """One run of a job."""
+
     samples: Sequence[Sample]
     steps: Sequence[Step]
     ranks: int

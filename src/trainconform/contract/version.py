@@ -1,1 +1,3 @@
+"""The version of trainconform."""
+
 VERSION = "0.1.0"

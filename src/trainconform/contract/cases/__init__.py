@@ -1,5 +1,5 @@
-"""Cases: plain data that is saved as JSON. Tensors are derived from `seed` and the shapes.
+"""The test cases. A case is plain data that is saved as JSON, and its tensors are derived from its `seed` and shapes.
 
-The annotated bounds and `__post_init__` say what is well formed. They hold the shrinker and saved
-files to cases that the harness can build, which includes inputs that a trainer must refuse.
+The annotated bounds and `__post_init__` say which cases are well formed. They keep shrunk and saved cases to those that
+the suite can build, which includes inputs that a trainer must refuse.
 """

@@ -1,4 +1,4 @@
-"""Cases of the parts of a forward: conditioning, guidance and the SDE step."""
+"""Test cases for the parts of a diffusion model's forward: text conditioning, guidance and the SDE step."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -20,10 +20,14 @@ LONGEST_TEXT = 512
 
 @dataclass(frozen=True)
 class TextSpec:
+    """The shape of one prompt's conditioning."""
+
     length: Annotated[int, Interval(ge=1, le=LONGEST_TEXT)]
+    """The number of real tokens."""
     padding: FewOrNone = 0
+    """The number of padding tokens that follow the real ones."""
     wide_image: bool = False
-    """1×4 image tokens in place of 2×2."""
+    """Whether the image has 1×4 tokens in place of 2×2."""
 
     def __str__(self) -> str:
         padded = f" (padded to {self.length + self.padding})" if self.padding else ""
@@ -32,12 +36,15 @@ class TextSpec:
 
 @dataclass(frozen=True)
 class ConditioningCase:
+    """Texts that the trainer must collate into one micro-batch."""
+
     texts: Annotated[tuple[TextSpec, ...], Len(1, 64)]
     copies: Few = 1
-    """How many pairs each text has in the micro-batch."""
+    """How many train pairs each text has in the micro-batch."""
     seed: Seed = 0
 
     def with_texts(self, spec: TextSpec) -> "ConditioningCase":
+        """Returns the case with every text replaced by `spec`."""
         return replace(self, texts=(spec,) * len(self.texts))
 
     def __str__(self) -> str:
@@ -46,17 +53,20 @@ class ConditioningCase:
 
 
 def scales(guidance_scale: float, true_cfg_scale: float | None) -> str:
+    """Describes the two guidance scales for a report."""
     true_cfg = "unset" if true_cfg_scale is None else f"{true_cfg_scale:g}"
     return f"guidance scale {guidance_scale:g}, true-CFG scale {true_cfg}"
 
 
 @dataclass(frozen=True)
 class CombineCase:
+    """A positive and a negative prediction that the trainer must combine by classifier-free guidance."""
+
     guidance_scale: Real
     true_cfg_scale: Real | None
     rows: Few = 1
     cancels: bool = False
-    """Whether the two sides combine to a vector of zeros."""
+    """Whether the two predictions combine to a vector of zeros, whose norm cannot be divided by."""
     seed: Seed = 0
 
     def __str__(self) -> str:
@@ -66,13 +76,18 @@ class CombineCase:
 
 @dataclass(frozen=True)
 class SdeCase:
+    """A batch of latents, each of which is to take one SDE step."""
+
     sigmas: Annotated[tuple[Annotated[float, Interval(ge=0, le=1)], ...], Len(3, 65)]
+    """The noise schedule, from high to low."""
     steps: Annotated[tuple[FewOrNone, ...], Len(1, 64)]
+    """For each row of the batch, its index into `sigmas`."""
     noise_level: NoiseLevel = 0.7
     filled: tuple[Real, Real, Real] | None = None
-    """Constant x, v and y in place of random tensors."""
+    """Constant values for the latent x, the velocity v and the next latent y, in place of random tensors."""
     seed: Seed = 0
     bf16: bool = False
+    """Whether the latent and the velocity are given in bf16."""
 
     def __post_init__(self) -> None:
         well_formed(max(self.steps) < len(self.sigmas) - 1, "a step is past the table")

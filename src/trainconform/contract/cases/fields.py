@@ -1,4 +1,4 @@
-"""The bounded numbers that cases are made of, and how they are told."""
+"""The bounded number types that cases are made of, and helpers that validate a case and describe it in words."""
 
 from itertools import groupby
 from typing import Annotated
@@ -7,11 +7,14 @@ from annotated_types import Interval
 
 from trainconform.contract.limits import MAX_RANKS, MAX_SAMPLES
 
+_MOST_LISTED = 24
+
 Seed = Annotated[int, Interval(ge=0, lt=2**32)]
 Count = Annotated[int, Interval(ge=1, le=MAX_SAMPLES)]
 Few = Annotated[int, Interval(ge=1, le=64)]
 FewOrNone = Annotated[int, Interval(ge=0, le=64)]
 AnyStep = Annotated[int, Interval(ge=-64, le=128)]
+"""The index of a denoising step, which may be out of range so that the trainer has to refuse it."""
 RankCount = Annotated[int, Interval(ge=1, le=MAX_RANKS)]
 Tokens = Annotated[int, Interval(ge=1, le=2**31)]
 Real = Annotated[float, Interval(ge=-1e6, le=1e6)]
@@ -19,18 +22,24 @@ NoiseLevel = Annotated[float, Interval(gt=0, lt=1)]
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+    """Returns the count with its noun, as in "1 rank" or "2 batches"."""
+    if count != 1:
+        noun += "es" if noun.endswith("ch") else "s"
+    return f"{count:,} {noun}"
 
 
 def runs(values: tuple[object, ...]) -> str:
-    """A list with long runs folded, as in [2, 1, 2 × 510]."""
+    """Formats the values as a list with long runs of equal values folded, as in [2, 1, 2 × 510]."""
     parts: list[str] = []
     for value, group in groupby(values):
         count = len(list(group))
         parts += [f"{value} × {count}"] if count > 4 else [str(value)] * count
-    return "[" + ", ".join(parts[:24] + ["…"] * (len(parts) > 24)) + "]"
+    if len(parts) > _MOST_LISTED:
+        parts[_MOST_LISTED:] = ["…"]
+    return f"[{', '.join(parts)}]"
 
 
-def well_formed(condition: bool, need: str) -> None:
+def well_formed(condition: bool, problem: str) -> None:
+    """Rejects a case unless `condition` holds."""
     if not condition:
-        raise ValueError(need)
+        raise ValueError(problem)

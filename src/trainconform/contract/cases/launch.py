@@ -1,4 +1,4 @@
-"""The case of a launch."""
+"""The test case that runs a launch, which is a user's training script with its options."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -11,8 +11,9 @@ from trainconform.contract.cases.fields import Seed
 @dataclass(frozen=True)
 class LaunchCase:
     launch: Annotated[str, Len(1, 100_000)]
-    """As for `--launch`: FILE [ARG ...]."""
+    """The command, as it is given to `--launch`: FILE [ARG ...]."""
     thorough: bool = False
+    """Whether the launch is judged at the effort `thorough`, which makes more and larger runs."""
     seed: Seed = 0
 
     def __str__(self) -> str:

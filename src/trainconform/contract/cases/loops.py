@@ -1,4 +1,7 @@
-"""Cases of a diffusion trainer's whole loop, on one rank and on several."""
+"""Test cases for a diffusion trainer's whole training loop, on one rank and on several.
+
+A "pair" is one denoising step of one sample: a latent and the next latent. It is the unit that these loops train on.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,17 +13,21 @@ from trainconform.contract.cases.diffusion import ConditioningCase, TextSpec, sc
 from trainconform.contract.cases.fields import Count, Few, NoiseLevel, RankCount, Real, Seed, plural, runs, well_formed
 
 StoredSigmas = Literal["linear", "shifted", "none", "close"]
+"""Which sigmas come with the samples: t/1000, values that are not t/1000, none, or values only 1/256 apart."""
 TRAIN_TIMESTEPS = 4
 TIGHT_CLIP = 1e-4
 
 
 @dataclass(frozen=True)
 class SampleSpec:
+    """One sample of a rollout."""
+
     text: TextSpec
     steps: Annotated[tuple[Annotated[int, Interval(ge=0, lt=TRAIN_TIMESTEPS)], ...], Len(1)]
+    """The denoising steps that are trained on. Each makes one pair."""
     advantage: Real = 1.0
     ratio: Annotated[float, Interval(ge=0.01, le=100)] = 1.0
-    """The probability ratio that a right forward gives each of its pairs."""
+    """The probability ratio that a correct forward gives each of the sample's pairs."""
 
     def __post_init__(self) -> None:
         well_formed(len(set(self.steps)) == len(self.steps), "a step is selected twice")
@@ -36,31 +43,44 @@ _RATIOS = (1.05, 0.9, 1.0, 1.1, 0.95)
 
 
 def usual_samples(pairs: int, per_sample: int = 2) -> tuple[SampleSpec, ...]:
-    """Mixed text lengths, steps and signs, and no clipping. Cases share them, and so the oracle's work."""
-    return tuple(
-        SampleSpec(
-            TextSpec(_TEXT_LENGTHS[at % len(_TEXT_LENGTHS)]),
-            tuple(sorted(_STEPS[at % len(_STEPS)][: min(per_sample, pairs - at * per_sample)])),
-            _ADVANTAGES[at % len(_ADVANTAGES)],
-            _RATIOS[at % len(_RATIOS)],
+    """Returns samples with `pairs` pairs in all, which mix text lengths, steps and signs, and are never clipped.
+
+    Many cases use the same samples, so that the oracle's results for them can be cached.
+    """
+    samples = []
+    for index in range(math.ceil(pairs / per_sample)):
+        step_count = min(per_sample, pairs - index * per_sample)
+        samples.append(
+            SampleSpec(
+                text=TextSpec(_TEXT_LENGTHS[index % len(_TEXT_LENGTHS)]),
+                steps=tuple(sorted(_STEPS[index % len(_STEPS)][:step_count])),
+                advantage=_ADVANTAGES[index % len(_ADVANTAGES)],
+                ratio=_RATIOS[index % len(_RATIOS)],
+            )
         )
-        for at in range(math.ceil(pairs / per_sample))
-    )
+    return tuple(samples)
 
 
 @dataclass(frozen=True)
 class TrainCase:
+    """One rollout, and the options with which a single rank trains on it."""
+
     samples: Annotated[tuple[SampleSpec, ...], Len(1, 64)]
     micro_batch_size: Few = 1
     steps: Few = 1
+    """The number of optimizer steps."""
     guidance_scale: Real = 0.0
     true_cfg_scale: Real | None = None
     joint: bool = False
+    """Whether both sides of guidance go through the model as one batch."""
     negative: bool = True
+    """Whether the samples have a negative prompt."""
     indices: Literal["distinct", "same", "none"] = "distinct"
+    """Whether each sample has its own `Rollout.index`, all have the same, or none has any."""
     stored_sigmas: StoredSigmas = "linear"
     clip_range: Annotated[float, Interval(gt=0, lt=1)] = 0.2
     advantage_limit: Annotated[float, Interval(gt=0, le=1e6)] = 5.0
+    """The size to which advantages are clamped."""
     noise_level: NoiseLevel = 0.7
     bf16: bool = False
     seed: Seed = 0
@@ -79,13 +99,15 @@ class TrainCase:
 
     @property
     def scale(self) -> float:
+        """The guidance scale that is in effect."""
         return self.guidance_scale if self.true_cfg_scale is None else self.true_cfg_scale
 
     def count(self, unit: str) -> int:
-        """Of what the steps and the micro-batches divide."""
+        """Returns the number of "pairs" or of "samples", whichever the trainer divides into steps and micro-batches."""
         return self.pairs if unit == "pairs" else len(self.samples)
 
     def with_texts(self, spec: TextSpec) -> "TrainCase":
+        """Returns the case with every text replaced by `spec`."""
         return replace(self, samples=tuple(replace(sample, text=spec) for sample in self.samples))
 
     def __post_init__(self) -> None:
@@ -121,26 +143,34 @@ WithTexts = TypeVar("WithTexts", ConditioningCase, TrainCase)
 
 @dataclass(frozen=True)
 class Twists:
-    """The features that a loop's case can have at any size."""
+    """Optional features that can be added to a training case of any size."""
 
     guidance: Literal["none", "split", "joint"] = "none"
+    """Whether the two sides of guidance get one forward each ("split") or share a batch ("joint")."""
     true_cfg: bool = False
+    """Whether the scale is given as `true_cfg_scale` in place of `guidance_scale`."""
     bf16: bool = False
     advantages: Literal["usual", "zero", "extreme"] = "usual"
-    """Zero in the first two pairs, or past their limit in the first sample and clipped in the last."""
+    """Unusual advantages.
+
+    "zero" gives the first two pairs an advantage of 0. "extreme" puts the first sample's advantage past its limit, and
+    the last sample's ratio past the clip range.
+    """
     stored_sigmas: StoredSigmas = "linear"
     second_rollout: bool = False
 
     def applied(self, case: TrainCase) -> TrainCase:
+        """Returns the case with these features added."""
         samples = list(case.samples)
         if self.advantages == "zero":
-            silent = min(math.ceil(2 / len(samples[0].steps)), len(samples) - 1)
-            samples[:silent] = [replace(sample, advantage=0.0) for sample in samples[:silent]]
+            zeroed = min(math.ceil(2 / len(samples[0].steps)), len(samples) - 1)
+            samples[:zeroed] = [replace(sample, advantage=0.0) for sample in samples[:zeroed]]
         elif self.advantages == "extreme":
             samples[-1] = replace(samples[-1], advantage=1.0, ratio=3.0)
             samples[0] = replace(samples[0], advantage=-7.0)
         # Guidance multiplies the noise of bf16, which must not carry a ratio over the edge of the clip range.
-        scale = 0.0 if self.guidance == "none" else 1.5 if self.bf16 else 3.0
+        guided_scale = 1.5 if self.bf16 else 3.0
+        scale = 0.0 if self.guidance == "none" else guided_scale
         return replace(
             case,
             samples=tuple(samples),
@@ -170,14 +200,17 @@ class Twists:
 
 @dataclass(frozen=True)
 class RanksCase:
+    """One rollout that several ranks train on together."""
+
     ranks: RankCount
     pairs: Count
-    """Split by the trainer, unless `shards` is given."""
+    """The number of pairs over all ranks. The trainer splits them, unless `shards` is given."""
     steps: Few = 1
+    """The number of optimizer steps."""
     micro_batch_size: Count = 1
     pairs_per_sample: Annotated[int, Interval(ge=1, le=TRAIN_TIMESTEPS)] = 1
     shards: tuple[Count, ...] | None = None
-    """Each rank's number of pairs, handed to it directly."""
+    """The number of pairs that each rank is handed directly, which bypasses the trainer's split."""
     seed: Seed = 0
     twists: Twists = Twists()
 
@@ -189,9 +222,9 @@ class RanksCase:
             well_formed((len(self.shards), sum(self.shards)) == (self.ranks, self.pairs), "wrong shards")
 
     def __str__(self) -> str:
-        held = f" that hold {runs(self.shards)}" if self.shards else ""
-        each = f" ({self.pairs_per_sample} a sample)" if self.pairs_per_sample > 1 else ""
+        shards = f" that hold {runs(self.shards)}" if self.shards else ""
+        per_sample = f" ({self.pairs_per_sample} a sample)" if self.pairs_per_sample > 1 else ""
         return (
-            f"{plural(self.pairs, 'pair')}{each} on {plural(self.ranks, 'rank')}{held}, "
+            f"{plural(self.pairs, 'pair')}{per_sample} on {plural(self.ranks, 'rank')}{shards}, "
             f"{plural(self.steps, 'step')}, micro-batch size {self.micro_batch_size}{self.twists}"
         )

@@ -1,4 +1,4 @@
-"""Cases of training a language model from the rewards of one generation batch."""
+"""Test cases for a language model's whole objective, from the rewards of one generation batch to the gradient."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,29 +16,35 @@ _NOT_TOGETHER = {
     "token-rejection": {"reinforce++", "reinforce++-baseline", "gae", "kl-reward"},
     # Nothing says whether a return runs on from one row into the next.
     "several-rows": {"reinforce++", "gae", "kl-reward"},
-    # The first batch is told from the second by its number of steps, which further rows may change.
+    # The suite finds where the second batch begins by counting steps, and further rows may change that count.
     "second-batch": {"several-rows"},
 }
 
 
 def go_together(options: Collection[str]) -> bool:
-    is_one_of_each = all(len(feature.keys() & options) <= 1 for feature in FEATURES.values())
-    return is_one_of_each and all(_NOT_TOGETHER.get(option, set()).isdisjoint(options) for option in options)
+    """Returns whether one case may have all these options. It may have at most one option of each feature."""
+    has_one_per_feature = all(len(feature.keys() & options) <= 1 for feature in FEATURES.values())
+    return has_one_per_feature and all(_NOT_TOGETHER.get(option, set()).isdisjoint(options) for option in options)
 
 
 @dataclass(frozen=True)
 class ObjectiveCase:
-    """The weights move after each optimizer step, so every step but the first is off policy."""
+    """The sizes and options of training on one batch.
+
+    The weights move after each optimizer step, so every step but the first is off policy.
+    """
 
     prompts_per_step: Few = 1
     group_size: Annotated[int, Interval(ge=2, le=MOST_SEQUENCES)] = 2
     steps: Few = 1
-    """In one pass over the batch."""
+    """The number of optimizer steps in one pass over the batch."""
     ranks: Few = 1
-    """Of data parallelism. Context parallelism multiplies them."""
+    """The number of data-parallel ranks. Context parallelism multiplies it."""
     micro_batch_size: Few = 1
     options: tuple[str, ...] = ()
+    """The features that are switched on, as keys of `token_recipe.OPTIONS`."""
     ratios: Literal["usual", "extreme", "overflowing"] = "usual"
+    """How far the probability ratios lie from 1."""
     seed: Seed = 0
 
     def __post_init__(self) -> None:
@@ -49,6 +55,7 @@ class ObjectiveCase:
 
     @property
     def step_size(self) -> int:
+        """The number of sequences in one optimizer step, over all ranks."""
         return self.prompts_per_step * self.group_size
 
     @property

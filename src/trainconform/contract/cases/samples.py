@@ -1,4 +1,4 @@
-"""Cases of drawing prompts, normalising their rewards and packing their samples."""
+"""Test cases for drawing prompts, turning rewards into advantages, and packing samples into micro-batches."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -25,14 +25,19 @@ class PackingCase:
     """Samples to pack. Exactly one of `token_cap` (dynamic) and `micro_batch_size` (static) is set."""
 
     lengths: Annotated[tuple[Tokens, ...], Len(1, MAX_SAMPLES)]
+    """The number of tokens in each sample."""
     rollout_ids: tuple[Annotated[int, Interval(ge=0)], ...]
+    """For each sample, the rollout that it belongs to. A rollout may have several samples."""
     rollouts_per_step: Count
     ranks: RankCount
     token_cap: Tokens | None = None
+    """The most tokens that a micro-batch may have on each context-parallel rank."""
     micro_batch_size: Count | None = None
     context_parallel: Few = 1
     virtual_pipeline: Few = 1
+    """The number of virtual pipeline stages."""
     group_size: Few = 1
+    """The number of micro-batches that a virtual pipeline runs as one group."""
 
     def __post_init__(self) -> None:
         well_formed(len(self.lengths) == len(self.rollout_ids), "each sample needs a rollout id")
@@ -56,7 +61,7 @@ class PackingCase:
 
 @dataclass(frozen=True)
 class PromptsCase:
-    """A sampler's settings: N prompts, W ranks, B samples a rank, k repeats."""
+    """The settings of a prompt sampler: N prompts, W ranks, B samples for each rank, and k repeats of a prompt."""
 
     prompts: Count
     ranks: RankCount
@@ -69,6 +74,7 @@ class PromptsCase:
         well_formed(self.ranks * self.batch_size <= MAX_SAMPLES, "too many samples")
 
     def is_nonsense(self) -> bool:
+        """Returns whether the settings are invalid, so that the trainer must refuse them."""
         return self.repeats <= 0
 
     def __str__(self) -> str:
@@ -81,12 +87,14 @@ class PromptsCase:
 
 @dataclass(frozen=True)
 class AdvantagesCase:
+    """Rewards that the trainer must turn into advantages."""
+
     groups: Annotated[tuple[Annotated[tuple[Real | Literal["nan", "missing"], ...], Len(1, 4096)], ...], Len(1, 4096)]
-    """The rewards of each group."""
+    """The rewards of each group. A group is the samples of one prompt."""
     integers: bool = False
     """Whether whole rewards are passed as `int`."""
     unusual_labels: bool = False
-    """Whether the groups' labels are large, and differ by less than fp32 can tell."""
+    """Whether the groups' labels are so large that fp32 rounds different ones to the same value."""
 
     def __str__(self) -> str:
         groups = " ".join(runs(group) for group in self.groups)

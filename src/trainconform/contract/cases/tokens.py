@@ -1,4 +1,4 @@
-"""Cases of training a language model on one generation batch."""
+"""Test cases for how a language-model trainer weighs the tokens of one generation batch, given their advantages."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -15,21 +15,27 @@ _Length = Annotated[int, Interval(ge=1, le=MOST_TOKENS)]
 
 @dataclass(frozen=True)
 class SequenceSpec:
+    """The shape of one prompt with its completion."""
+
     length: _Length
-    """Of the completion."""
+    """The number of tokens in the completion."""
     advantage: Real = 1.0
     prompt_length: _Length = 1
     masked: Literal["none", "inside", "all"] = "none"
-    """Inside is every other token, as between the turns of a tool. All is a truncated completion."""
+    """Which tokens are left out of the loss.
+
+    "inside" is every other token, like a tool's output between turns, and "all" is a truncated completion.
+    """
 
     @property
     def mask(self) -> list[bool]:
-        return [self.masked == "none" or (self.masked == "inside" and at % 2 == 0) for at in range(self.length)]
+        """Whether each token of the completion is trained on."""
+        return [self.masked == "none" or (self.masked == "inside" and index % 2 == 0) for index in range(self.length)]
 
 
 @dataclass(frozen=True)
 class TokensCase:
-    """Each rank holds a contiguous share of the sequences, and trains on it in `steps` equal parts."""
+    """One batch. Each rank holds a contiguous share of the sequences, and trains on it in `steps` equal parts."""
 
     sequences: Annotated[tuple[SequenceSpec, ...], Len(2, MOST_SEQUENCES)]
     micro_batch_size: Few
@@ -44,7 +50,7 @@ class TokensCase:
 
     @property
     def step_size(self) -> int:
-        """Sequences in one optimizer step, over all ranks."""
+        """The number of sequences in one optimizer step, over all ranks."""
         return len(self.sequences) // self.steps
 
     @property

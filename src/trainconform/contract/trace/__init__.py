@@ -1,4 +1,7 @@
-"""The record of one run of a job: a list of plain events, in the order in which the observer heard them."""
+"""The trace, which is the record of one run of a job: a list of plain events, in the order in which they arrived.
+
+The job's processes send the events to the observer, which is the suite's process that watches the run.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,12 @@ Event = TypeVar("Event")
 
 @dataclass
 class Trace:
-    """An event's number is its place in `events`, by which later events refer to it."""
+    """A list of events. An event's number is its index in `events`, by which later events refer to it."""
 
     events: list[Any] = field(default_factory=list)
 
     def add(self, event: object) -> int:
+        """Appends the event, and returns its number."""
         self.events.append(event)
         return len(self.events) - 1
 

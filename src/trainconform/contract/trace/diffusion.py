@@ -1,4 +1,4 @@
-"""The events that only a diffusion job gives. Its requests to the engine are `launches.Served`."""
+"""The trace events that only a diffusion job has. Its requests to the engine are recorded as `launches.Served`."""
 
 from __future__ import annotations
 
@@ -11,46 +11,53 @@ from trainconform.contract.lazy import torch
 
 
 class WeightsSent(NamedTuple):
+    """The trainer sent the weights with these names to a sampling engine."""
+
     engine: str
     names: Sequence[str]
 
 
 class Sampled(NamedTuple):
-    """A sample of the current rollout, with the reward that is planned for it."""
+    """A sample of the current rollout was drawn. It holds the reward that the suite has planned for it."""
 
     sample: Rollout
     log_probs: torch.Tensor
-    """The true ones. Those that an engine reports differ a little."""
+    """The true log-probs. An engine reports slightly different ones."""
     drawn: Drawn | None = None
-    """Where the trainer sampled by itself."""
+    """How the sample was made, if the trainer sampled by itself."""
 
 
 class Decoded(NamedTuple):
-    """The VAE was called, which shows that these forwards were the sampler's."""
+    """A rank called the VAE's decoder, which shows that its preceding forwards were sampling."""
 
     rank: int
     forwards: Sequence[int]
+    """The event numbers of those forwards."""
 
 
 class ImageRewarded(NamedTuple):
+    """The reward model was given a sample's image, together with this prompt."""
+
     sampled: int
-    """The number of its `Sampled` event."""
+    """The number of the sample's `Sampled` event."""
     prompt: str
 
 
 class NoiseDrawn(NamedTuple):
+    """The trainer drew Gaussian noise, which it may mix into a finished sample to train on."""
+
     rank: int
     noise: torch.Tensor
 
 
 class WeightsHeld(NamedTuple):
-    """The trainable weights of rank 0, at a forward without a gradient, if they have changed since the last such."""
+    """Rank 0 ran a forward without a gradient on these trainable weights. Only changes are recorded."""
 
     tensors: Mapping[str, torch.Tensor]
 
 
 class Exponentiated(NamedTuple):
-    """What the trainer gave to `exp` with a gradient, as it does to make ratios."""
+    """The trainer called `exp` on a tensor that tracks gradients, as it does to turn log-ratios into ratios."""
 
     rank: int
     values: torch.Tensor

@@ -1,4 +1,4 @@
-"""The events that any job gives, whatever its model."""
+"""The trace events that both diffusion and language jobs have, and helpers that keep large tensors in them small."""
 
 from __future__ import annotations
 
@@ -15,21 +15,23 @@ _FOLDED_ROWS = 512
 
 
 class Parsed(NamedTuple):
-    """The command line, as the trainer's own parser read it. An option goes by its first long flag."""
+    """The trainer's own parser read the command line. Each option is named by its first long flag."""
 
     values: Mapping[str, Any]
     changed: Sequence[str]
-    """The options that were written, and not as their default."""
+    """The options that the command line sets to another value than their default."""
 
 
 class RolloutBegan(NamedTuple):
+    """The job began to draw the samples of a new rollout."""
+
     number: int
     kind: str = "usual"
-    """Which rewards and texts are planned for it."""
+    """Which rewards and texts the suite has planned for the rollout."""
 
 
 class Forwarded(NamedTuple):
-    """One call of a model. The output of a language model is its last hidden state."""
+    """A model was called. For a language model, `output` is the last hidden state."""
 
     rank: int
     network: str
@@ -40,57 +42,67 @@ class Forwarded(NamedTuple):
 
 
 class Differentiated(NamedTuple):
-    """The gradient at the output of a forward."""
+    """A backward pass reached the output of a forward."""
 
     rank: int
     forward: int
+    """The number of the `Forwarded` event."""
     gradient: torch.Tensor
     backward_pass: int = 0
-    """Counted on each rank. The forwards of one pass are one micro-batch."""
+    """The number of the pass on this rank. The forwards of one pass are one micro-batch."""
     loss_line: Line | None = None
 
 
 class Piece(NamedTuple):
-    """One rank's part of a tensor. The observer joins them, so that watching adds no collective."""
+    """One rank's shard of a tensor. The observer joins the shards itself, so that watching adds no collective."""
 
     values: torch.Tensor
     place: int = 0
+    """The shard's index along `axis`."""
     axis: int = 0
 
 
 class Stepping(NamedTuple):
-    """What a rank holds just before an optimizer step. Large tensors are `folded`."""
+    """A rank is about to take an optimizer step. Large tensors are `folded`."""
 
     rank: int
     weights: Mapping[str, Piece]
     gradients: Mapping[str, Piece]
     trainable: Sequence[str]
     held: frozenset[str]
-    """The weights that the optimizer has."""
+    """The names of the weights that the optimizer holds."""
     optimizer: str
     groups: Sequence[Mapping[str, Any]]
+    """The settings of each of the optimizer's parameter groups."""
     lora_scales: frozenset[float]
+    """The distinct scales of the model's LoRA layers."""
     skipped: bool
-    """By a loss scaler, which had found an overflow."""
+    """Whether a loss scaler skips the step because of an overflow."""
     line: Line | None
     clipped_by: float = 1.0
-    """The factor that `clip_grad_norm_` has put on the gradient since the step before."""
+    """The factor by which `clip_grad_norm_` has multiplied the gradient since the step before."""
     group_of: Mapping[str, int] = {}
-    """For each weight that the optimizer has, its place in `groups`."""
+    """For each weight that the optimizer holds, the index of its group in `groups`."""
 
 
 class Stepped(NamedTuple):
+    """A rank has taken an optimizer step."""
+
     rank: int
     weights: Mapping[str, Piece]
-    """The trainable ones."""
+    """The trainable weights after the step."""
 
 
 class Sharded(NamedTuple):
+    """A model was sharded with FSDP."""
+
     reduce_dtype: torch.dtype | None
-    """None is the dtype of the weights."""
+    """The dtype in which gradients are reduced. None means the dtype of the weights."""
 
 
 class Collective(NamedTuple):
+    """A rank issued a collective, such as an all-reduce."""
+
     rank: int
     operation: str
     line: Line | None
@@ -104,11 +116,13 @@ class CheckpointKept(NamedTuple):
 
 
 class Warned(NamedTuple):
+    """A warning for the report was noted in one of the job's processes."""
+
     text: str
 
 
 class Ended(NamedTuple):
-    """The last event. With neither `raised` nor `stuck`, the job came to its end or the suite had seen enough."""
+    """The run ended. With neither `raised` nor `stuck`, the job finished or the suite had seen enough."""
 
     ranks: int
     raised: Raised | None = None
@@ -116,13 +130,15 @@ class Ended(NamedTuple):
 
 
 def is_folded(shape: Sequence[int]) -> bool:
+    """Returns whether `folded` shrinks a tensor of this shape."""
     return len(shape) == 2 and shape[0] > _MOST_ROWS
 
 
 def folded(tensor: torch.Tensor) -> torch.Tensor:
-    """A matrix with a row for each token of a vocabulary, with every 512th row added up. Others stay as they are.
+    """Shrinks a matrix with a row for each token of a vocabulary to 512 rows, by adding row i to row i % 512.
 
-    A trace would otherwise take gigabytes. Folding is linear, so sums and multiples can still be compared.
+    A trace would otherwise take gigabytes. Folding is linear, so sums and multiples can still be compared. Other
+    tensors are returned as they are.
     """
     if not is_folded(tensor.shape):
         return tensor
@@ -133,8 +149,8 @@ def folded(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """A few sums over a weight, each with other factors. They are equal for two copies, and differ after any step."""
+    """Returns three pseudo-random projections of a weight. They are equal for two copies, and differ after any step."""
     values = folded(tensor.detach().cpu()).double().flatten()
-    return (
-        values.new_ones(len(values)).cumsum(0).square() * values.new_tensor([[0.37], [1.11], [2.03]])
-    ).sin() @ values
+    positions = values.new_ones(len(values)).cumsum(0)
+    directions = (positions.square() * values.new_tensor([[0.37], [1.11], [2.03]])).sin()
+    return directions @ values

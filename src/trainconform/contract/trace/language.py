@@ -1,4 +1,4 @@
-"""The events that only a language job gives."""
+"""The trace events that only a language job has, and the records that they contain."""
 
 from __future__ import annotations
 
@@ -13,23 +13,31 @@ Tokens = tuple[int, ...]
 
 
 class Configured(NamedTuple):
+    """The suite has read the job's options."""
+
     options: JobOptions
     library: str = ""
-    """The one that was recognised, if any."""
+    """The name of the training library that the suite recognised, or an empty string."""
     identity: str = ""
-    """Equal for jobs that are the same once they are shrunk, where the library can tell."""
+    """A key that is equal for jobs which are the same once shrunk. It is empty if that cannot be known."""
 
 
 class Overridden(NamedTuple):
+    """The suite replaced the value of an option, to make the job small or to run it on this machine."""
+
     option: str
     real: str
+    """The value in the user's launch."""
     used: str
+    """The value in this run."""
     bears_on_training: bool = True
     real_values: str = ""
-    """Where `real` only names a config."""
+    """The contents of the real config, if `real` only names the config's class."""
 
 
 class Unjudged(NamedTuple):
+    """The job has an option whose effect the suite does not judge. The report lists it as not covered."""
+
     option: str
     why: str
 
@@ -41,92 +49,105 @@ class OptionRead(NamedTuple):
 
 
 class StoodIn(NamedTuple):
-    """A data set or a checkpoint could not be had, and a built-in one served."""
+    """A data set or a checkpoint was unavailable, so the suite used a built-in one."""
 
     what: str
+    """Either "data" or "checkpoint"."""
     message: str
 
 
 class RowsRead(NamedTuple):
-    """From a file that the settings name."""
+    """The job's data was read from a file that the settings name."""
 
     file: str
     columns: Sequence[str]
 
 
 class DataRow(NamedTuple):
+    """One row of the job's data set."""
+
     columns: Mapping[str, str]
-    """Each value as text."""
+    """The row's value in each column, as text."""
     prompt_texts: Sequence[str]
-    """The texts by which its prompt is recognised."""
+    """The texts by which the suite recognises the row's prompt."""
     is_a_prompt: bool
-    """Whether all of them are known to belong in the prompt."""
+    """Whether all of `prompt_texts` are known to belong in the prompt."""
 
 
 class DataGiven(NamedTuple):
+    """The job was given these rows to train on."""
+
     rows: Sequence[DataRow]
 
 
 class HeldOut(NamedTuple):
-    """A request whose prompt has one of these texts is an evaluation."""
+    """The job has evaluation data. A request whose prompt contains one of these texts is an evaluation."""
 
     texts: Sequence[str]
 
 
 class Rendered(NamedTuple):
-    """A conversation that the job has given to a chat template, as that renders it for generation."""
+    """The job passed a conversation to a chat template."""
 
     messages: str
+    """The whole conversation as one text, which identifies it."""
     last_message: str
     tokens: Tokens
+    """The conversation as the template renders it for generation."""
     tool_call: tuple[str, str] | None
+    """See `Template.tool_call`."""
     has_tools: bool
     is_binding: bool
-    """Whether it has the options of the job's config, so that the job's own rendering does not replace it."""
+    """Whether it was rendered with the options of the job's config. If so, no later rendering replaces it."""
 
 
 class Template(NamedTuple):
-    """The `Rendered` conversation from which a request was made."""
+    """The `Rendered` conversation from which a request's prompt was made."""
 
     tokens: Tokens
+    """The tokens that the chat template gives for the conversation."""
     tokens_in_request: Tokens
-    """The request's, with each image as the one placeholder that the template gives."""
+    """The tokens that the request has, with each image as the one placeholder that the template gives."""
     tool_call: tuple[str, str] | None
-    """The text of a call of its first tool, before and after a place where words can stand."""
+    """The text of a call of the first tool, as the two parts around a slot in which any words can stand."""
     has_tools: bool
 
 
 def begins_with(tokens: Tokens, template: Tokens) -> bool:
-    """A job may add the first words of the answer, and these may merge with the template's last token."""
+    """Returns whether a prompt's tokens begin with the template's, apart from the template's last token.
+
+    A job may append the first words of the answer, and these may merge with that token.
+    """
     return tokens == template or (len(tokens) >= len(template) and tokens[: len(template) - 1] == template[:-1])
 
 
 class ImagesProcessed(NamedTuple):
-    """What the processor makes of one prompt with its images, when it is given that prompt alone."""
+    """The model's inputs that the processor makes of one prompt with its images, when given that prompt alone."""
 
     key: str
     inputs: Mapping[str, torch.Tensor]
 
 
 class Prompt(NamedTuple):
-    """One row of a request."""
+    """One prompt of a request."""
 
     tokens: Tokens
-    """Without those that the attention mask hides."""
+    """The prompt's tokens, without those that the attention mask hides."""
     is_padded_right: bool
     template: Template | None
-    """The planner finds it."""
+    """The conversation that the prompt was rendered from. The planner fills this in."""
     images: str
-    """The key of its `ImagesProcessed`, or empty."""
+    """The key of the prompt's `ImagesProcessed` event, or an empty string if it has no images."""
     has_its_images: bool
+    """False if the prompt has placeholders for images, and the request lacks those images."""
     with_placeholders: Tokens = ()
-    """Where it has images: its tokens, with each image as the one placeholder that a template gives."""
+    """For a prompt with images, its tokens with each image as the one placeholder that a template gives."""
     is_expanded_twice: bool = False
     """Whether an engine, which expands each placeholder itself, was given the tokens that a processor had expanded."""
 
 
 class Decoding(NamedTuple):
-    """The settings of a request, after transformers has filled in the defaults."""
+    """The sampling settings of a request, with the defaults filled in."""
 
     max_new_tokens: int
     min_new_tokens: int
@@ -138,113 +159,130 @@ class Decoding(NamedTuple):
     end_tokens: Tokens
     pad_token: int | None
     suppressed: Tokens
+    """The tokens that may not be generated."""
 
 
 class Requested(NamedTuple):
+    """The job asked for completions of these prompts."""
+
     rank: int
     prompts: Sequence[Prompt]
     decoding: Decoding
     tokenizer: str
-    """The folder from which it loads."""
+    """The folder from which the tokenizer loads."""
     random_state: str
-    """A digest of the generator that draws the tokens."""
+    """A hash of the state of the random generator that draws the tokens."""
     is_evaluation: bool
     line: Line | None
 
 
 class Planned(NamedTuple):
-    """One turn of a sample, which the sampler has planned for a row of a request."""
+    """The suite planned one turn of a sample, for one row of a request."""
 
     request: int
+    """The number of the `Requested` event."""
     row: int
     sample: int
     rollout: int
     group: str
-    """Equal for equal prompts."""
+    """A key that is equal for equal prompts."""
     repeat: int
+    """The sample's index within its group."""
     marker: Tokens
     """Tokens that only this sample has, by which it is found in a batch and in a text."""
     traits: frozenset[str]
+    """The edge cases in the completion, such as "truncated" or "tool call"."""
 
 
 class Generated(NamedTuple):
+    """A request was answered."""
+
     request: int
+    """The number of the `Requested` event."""
     completions: Sequence[Tokens]
-    """Without the padding after them."""
+    """The generated tokens of each row, without padding."""
     hidden: torch.Tensor
-    """(rows, new tokens, width): the last hidden state from which each token was drawn."""
+    """The last hidden state from which each token was drawn, of shape (rows, new tokens, width)."""
     log_probs: Sequence[Sequence[float]] = ()
-    """Those that an engine has reported."""
+    """The log-probs that an inference engine reported for each row."""
     on_rounded_weights: bool = False
     """Whether an engine in fp32 was sent its weights in a narrower dtype."""
     has_a_stale_prefix: bool = False
-    """Whether an engine had a prompt's beginning in its cache, from the weights that it had before."""
+    """Whether an engine's prefix cache held the start of a prompt from before its weights last changed."""
     weights: Mapping[str, torch.Tensor] = {}
-    """The `fingerprint` of each that an engine held."""
+    """The `fingerprint` of each weight that an engine held."""
 
 
 class Rewarded(NamedTuple):
+    """A reward function was called for one sample."""
+
     call: int
+    """A number that all samples of one call share."""
     function: str
     sample: int | None
+    """The sample's number, or None if the completion is none that was sampled."""
     value: float | None
+    """The planned reward, which the job got in place of the function's result."""
     arguments: Mapping[str, str]
     """This sample's entry of each argument, as text."""
     strays: Sequence[str]
-    """The arguments that hold completions, and not this sample's."""
+    """The names of the arguments that hold completions, but not this sample's at its index."""
     line: Line | None
     own_value: float | None = None
-    """What the function gave, before `value` took its place."""
+    """The function's real result."""
 
 
 class OfTheCritic(NamedTuple):
-    """A `Forwarded` of a value model, with a value for each token, or its `Differentiated`, or its `Stepped`."""
+    """Wraps a critic's `Forwarded`, `Differentiated` or `Stepped`, to keep it apart from the policy's events."""
 
     event: Any
 
 
 class Computed(NamedTuple):
-    """The model computes in a narrow dtype."""
+    """The model computed in bf16 or fp16."""
 
     precision: str
 
 
 class DropoutAsked(NamedTuple):
-    """A trained forward would have drawn dropout. The suite leaves it out, so that the other laws can be judged."""
+    """A trained forward would have applied dropout. The suite skips it, so that the other laws can be judged."""
 
     share: float
+    """The dropout probability."""
     is_of_an_adapter: bool
 
 
 class Architecture(NamedTuple):
+    """All that is needed to rebuild a model, besides its weights."""
+
     class_name: str
     config: str
-    """As JSON, like each of the `adapters`."""
+    """The model's config as JSON."""
     adapters: Mapping[str, str]
-    """The active ones, by name."""
+    """The config of each active peft adapter as JSON, by the adapter's name."""
 
 
 class PolicyHeld(NamedTuple):
-    """The model that is trained, on rank 0, just before a step."""
+    """A snapshot of the model that is trained, taken on rank 0 just before an optimizer step."""
 
     network: str
     architecture: Architecture
     changed: Mapping[str, torch.Tensor]
-    """Whole tensors: all at the first step, and then those that differ from the step before."""
+    """The unsharded tensors that differ from the snapshot before. The first snapshot has all of them."""
     trainable: Sequence[str]
 
 
 class Accumulated(NamedTuple):
-    """What the backward passes since a rank's last step add up to."""
+    """The sum of a rank's backward passes since its last optimizer step."""
 
     rank: int
     sums: Mapping[str, torch.Tensor]
-    """Of this rank's own gradients, `folded`, before any other rank's are added."""
+    """The rank's own gradients, before any other rank's are added. Large tensors are `folded`."""
     norm: float
-    """Of the gradient that the optimizer is given."""
+    """The norm of the gradient that the optimizer is given."""
     loss_scale: float
     rates: Sequence[float]
-    """Of each group of parameters, as the job has set them. The step itself is taken at a higher rate."""
+    """The learning rate that the job set for each parameter group. The suite takes the step at a higher rate."""
 
 
 Argument = Sequence[Any] | str
