@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.warm import run_warm
+
 ROOT = Path(__file__).parent.parent
 # Laws of pure-Python code, so that a run starts in a second.
 FAST = ["--effort", "quick", "-n", "1", "--select", "schedule.covers,schedule.offsets,schedule.sizes"]
@@ -42,8 +44,12 @@ def command(*arguments):
 
 
 def trainconform(*arguments, cwd, env=None):
-    environment = os.environ | (env or {})
-    process = subprocess.run(command(*arguments), cwd=cwd, env=environment, capture_output=True, encoding="utf-8")
+    """With `env`, even an empty one, the command and its workers start Python anew, as they do for a user."""
+    if env is None and sys.platform == "linux":
+        process = run_warm(list(map(str, arguments)), Path(cwd).resolve())
+    else:
+        environment = os.environ | (env or {})
+        process = subprocess.run(command(*arguments), cwd=cwd, env=environment, capture_output=True, encoding="utf-8")
     assert "Traceback" not in process.stderr, process.stderr
     return Done(process, cwd)
 

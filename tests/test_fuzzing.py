@@ -2,10 +2,9 @@
 
 import copy
 import json
-from contextlib import suppress
+from collections import Counter
 from xml.etree import ElementTree
 
-import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -27,6 +26,8 @@ REPORT = json.loads((STORED / "report.json").read_text(encoding="utf-8"))
 CASES = [json.loads(file.read_text()) for file in sorted((STORED / "cases").iterdir())]
 FIGURES = {f["kind"]: check for check in REPORT["checks"] if check["failure"] for f in check["failure"]["figures"]}
 SMALL_REPORT = REPORT | {"checks": list(FIGURES.values()), "coverage": REPORT["coverage"][:1], "functions": {}}
+# A reader that refused everything, or nothing, would otherwise pass.
+LEAST_OF_EACH = 5
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -56,16 +57,27 @@ def spoiled(draw, documents):
     return json.dumps(document)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("fuzz")
+def accepted_and_refused(inputs, use):
+    """Gives every input to `use`, and counts those that it took and those for which it raised a `UsageError`."""
+    outcomes = Counter()
+
+    @seeded
+    @given(inputs)
+    def try_one(value):
+        try:
+            use(value)
+        except UsageError:
+            outcomes["refused"] += 1
+        else:
+            outcomes["accepted"] += 1
+
+    try_one()
+    return outcomes["accepted"], outcomes["refused"]
 
 
-@seeded
-@given(text=spoiled([SMALL_REPORT]))
-def test_reports(text, folder):
-    (file := folder / "report.json").write_text(text)
-    with suppress(UsageError):
+def test_reports(tmp_path):
+    def use(text):
+        (file := tmp_path / "report.json").write_text(text)
         report = merge({file: read_report(file)})
         assert "<b>" not in render_html(report)
         assert ElementTree.fromstring(render_junit(report).encode()).tag == "testsuites"
@@ -73,24 +85,28 @@ def test_reports(text, folder):
         assert "\n::" not in render_markdown(report)
         assert not any(change.is_regression for change in changes(report, report))
 
+    assert min(accepted_and_refused(spoiled([SMALL_REPORT]), use)) >= LEAST_OF_EACH
 
-@seeded
-@given(text=spoiled(CASES))
-def test_cases(text, folder):
-    (file := folder / "case.json").write_text(text)
-    with suppress(UsageError):
+
+def test_cases(tmp_path):
+    def use(text):
+        (file := tmp_path / "case.json").write_text(text)
         assert described(read_case(file), file)
 
+    assert min(accepted_and_refused(spoiled(CASES), use)) >= LEAST_OF_EACH
 
-@seeded
-@given(
-    text=st.sampled_from([FULL, SCENARIOS]),
-    start=st.integers(0, 300),
-    length=st.integers(0, 12),
-    insert=st.sampled_from([b"[", b"]", b".", b"=", b"\n", b'"', b"{}", b"[]", b"-1", b"nan", b"true"])
-    | st.binary(max_size=3),
-)
-def test_settings(text, start, length, insert, folder):
-    (folder / "trainconform.toml").write_bytes(text.encode()[:start] + insert + text.encode()[start + length :])
-    with suppress(UsageError):
-        assert "stage-a-cpu" in stages(settings_in(folder).load())
+
+@st.composite
+def edited_settings(draw):
+    text = draw(st.sampled_from([FULL, SCENARIOS])).encode()
+    start, length = draw(st.integers(0, 300)), draw(st.integers(0, 12))
+    tokens = st.sampled_from([b"[", b"]", b".", b"=", b"\n", b'"', b"{}", b"[]", b"-1", b"nan", b"true", b""])
+    return text[:start] + draw(tokens | st.binary(max_size=3)) + text[start + length :]
+
+
+def test_settings(tmp_path):
+    def use(data):
+        (tmp_path / "trainconform.toml").write_bytes(data)
+        assert "stage-a-cpu" in stages(settings_in(tmp_path).load())
+
+    assert min(accepted_and_refused(edited_settings(), use)) >= LEAST_OF_EACH
