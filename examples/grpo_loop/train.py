@@ -44,7 +44,7 @@ def reward(completion, answer):
 
 
 def log_probs(network, ids, attended, width):
-    """Of the last `width` tokens."""
+    """Returns the log-probs of the last `width` tokens."""
     positions = (attended.cumsum(1) - 1).clamp(min=0)
     logits = network(ids, attention_mask=attended, position_ids=positions, logits_to_keep=width + 1).logits[:, :-1]
     return (logits / args.temperature).log_softmax(2).gather(2, ids[:, -width:, None])[..., 0]

@@ -1,4 +1,4 @@
-"""In this folder: `trainconform run --adapter toy_adapter.py:Toy`."""
+"""Connects the toy trainer to the suite. In this folder, run `trainconform run --adapter toy_adapter.py:Toy`."""
 
 from trainconform import Adapter, Payload, policies
 

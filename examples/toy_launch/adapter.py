@@ -1,4 +1,4 @@
-"""How the toy trainer beside this file is launched."""
+"""Tells the suite how the toy trainer beside this file is launched."""
 
 from trainconform import Adapter, policies
 from trainconform.launches import Engine, Launcher, Request

@@ -1,4 +1,4 @@
-"""In place of a real reward model."""
+"""Scores an image by its mean brightness, where a real job would call a reward model."""
 
 
 def score(images, prompts):

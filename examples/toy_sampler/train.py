@@ -60,8 +60,8 @@ def sample(prompts):
 everything = args.prompt_file.read_text().splitlines()
 for iteration in range(args.iterations):
     numbers = range(iteration * args.prompts, (iteration + 1) * args.prompts)
-    own = [everything[number % len(everything)] for number in numbers for _ in range(args.samples)][rank::ranks]
-    batches = [sample(own[at : at + args.batch]) for at in range(0, len(own), args.batch)]
+    share = [everything[number % len(everything)] for number in numbers for _ in range(args.samples)][rank::ranks]
+    batches = [sample(share[start : start + args.batch]) for start in range(0, len(share), args.batch)]
     scores = accelerator.gather(torch.cat([batch[-1] for batch in batches]))
     groups = scores.view(ranks, -1).T.reshape(args.prompts, args.samples)
     advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)

@@ -1,1 +1,1 @@
-"""A small, whole, batched GRPO trainer. It is judged like any other, and never calls the oracle."""
+"""A small but complete GRPO trainer. The suite judges it like any other, and it shares no code with the oracle."""

@@ -1,4 +1,4 @@
-"""Text embeddings to the model's keyword arguments for one micro-batch."""
+"""Turns the text embeddings of one micro-batch into the model's keyword arguments, for QwenImage and for SD3."""
 
 import inspect
 from functools import cache
@@ -24,14 +24,14 @@ def _shapes(texts: list[Text]) -> dict[str, Any]:
 
 
 def _with_pooled(texts: list[Text]) -> dict[str, Any]:
-    """SD3's texts all have one length, and its model takes neither a mask nor a shape."""
+    """Returns SD3's arguments. Its texts all have one length, and its model takes neither a mask nor a shape."""
     pooled = [text.pooled for text in texts if text.pooled is not None]
     embeds = [text.embeds for text in texts]
     return {"encoder_hidden_states": torch.stack(embeds), "pooled_projections": torch.stack(pooled)}
 
 
 def model_time(text: Text, timesteps: torch.Tensor, num_train_timesteps: int) -> torch.Tensor:
-    """QwenImage's time runs from 1 to 0, and SD3's is the scheduler's own."""
+    """Returns the time that the model takes: from 1 to 0 for QwenImage, and the scheduler's timestep for SD3."""
     return timesteps / num_train_timesteps if text.pooled is None else timesteps
 
 
@@ -47,8 +47,8 @@ def collate(texts: list[Text]) -> dict[str, Any]:
 
 
 def expand(text: Text, copies: int) -> dict[str, Any]:
-    """For a micro-batch of one sample: no copy and no mask."""
+    """Returns the arguments for a micro-batch whose rows share one text, which needs neither a copy nor a mask."""
     if text.pooled is not None:
-        return {name: one.expand(copies, *one.shape[1:]) for name, one in _with_pooled([text]).items()}
+        return {name: tensor.expand(copies, *tensor.shape[1:]) for name, tensor in _with_pooled([text]).items()}
     tokens = text.embeds[: text.length]
     return {"encoder_hidden_states": tokens.expand(copies, -1, -1), **_shapes([text] * copies)}

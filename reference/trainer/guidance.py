@@ -1,4 +1,4 @@
-"""Classifier-free guidance."""
+"""Combines the predictions for the positive and the negative prompt, as classifier-free guidance does."""
 
 import torch
 
@@ -6,6 +6,7 @@ import torch
 def combine(
     positive: torch.Tensor, negative: torch.Tensor, guidance_scale: float, true_cfg_scale: float | None
 ) -> torch.Tensor:
+    """Above a true-CFG scale of 1, the result is rescaled to the norm of the positive prediction, as in QwenImage."""
     if true_cfg_scale is None:
         return torch.lerp(negative, positive, guidance_scale)
     guided = torch.lerp(negative, positive, true_cfg_scale)

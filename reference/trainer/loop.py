@@ -1,4 +1,4 @@
-"""The training loop of one rank."""
+"""Trains a diffusion model on one rank's pairs with GRPO's clipped loss. A pair is one denoising step of a sample."""
 
 from dataclasses import replace
 from typing import Any
@@ -77,6 +77,7 @@ def _forward(job: Job, latent: torch.Tensor, time: torch.Tensor, texts: list[Tex
 
 
 def _placed(value: object, job: Job) -> object:
+    """Moves a tensor to the job's device, and casts it to the forward's dtype if it holds floats."""
     if not isinstance(value, torch.Tensor):
         return value
     return value.to(job.device, job.forward_dtype if value.is_floating_point() else value.dtype)

@@ -1,4 +1,4 @@
-"""LoRA on linear layers, with its weights named as peft names them."""
+"""Adds LoRA to linear layers, and names its weights as peft does."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,9 @@ from torch import nn
 class Lora(nn.Module):
     def __init__(self, layer: nn.Linear, rank: int, alpha: float) -> None:
         super().__init__()
-        self.base_layer, self.scaling, self.is_on = layer, {"default": alpha / rank}, True
+        self.base_layer = layer
+        self.scaling = {"default": alpha / rank}
+        self.is_on = True
         self.lora_A = nn.Linear(layer.in_features, rank, bias=False)
         self.lora_B = nn.Linear(rank, layer.out_features, bias=False)
         nn.init.zeros_(self.lora_B.weight)
@@ -24,8 +26,8 @@ def add(model: nn.Module, targets: Sequence[str], rank: int, alpha: float) -> No
     model.requires_grad_(False)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear) and any(name.endswith(f".{target}") for target in targets):
-            parent, _, own = name.rpartition(".")
-            model.get_submodule(parent).add_module(own, Lora(layer, rank, alpha))
+            parent, _, attribute = name.rpartition(".")
+            model.get_submodule(parent).add_module(attribute, Lora(layer, rank, alpha))
 
 
 def layers(model: nn.Module) -> dict[str, Lora]:
@@ -34,6 +36,7 @@ def layers(model: nn.Module) -> dict[str, Lora]:
 
 @contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
+    """Makes the model compute as its frozen base does, which serves as the reference of the KL term."""
     for layer in layers(model).values():
         layer.is_on = False
     try:

@@ -1,4 +1,4 @@
-"""The loss of each token, for the actor and for the critic."""
+"""Computes the loss of each token of a language model, for the actor and for the critic."""
 
 import torch
 from torch import Tensor
@@ -8,12 +8,12 @@ from trainconform.reference.trainer.rows import Rows, log_probs, outputs
 
 
 def _exp(log_ratio: Tensor) -> Tensor:
-    """An overflow would turn even a masked token's 0 into NaN."""
+    """Caps the exponent, because an overflow would turn even a masked token's 0 into NaN."""
     return log_ratio.clamp(max=20).exp()
 
 
 def corrected(rows: Rows, recipe: TokenRecipe) -> tuple[Tensor, Tensor]:
-    """The importance weights, and the mask."""
+    """Returns the importance weights that correct for the sampler's log-probs, and the mask after any rejection."""
     gap = (rows.old - rows.sampled) * rows.mask
     weights = _exp(gap.sum(1, keepdim=True).expand_as(gap) if recipe.correction == "sequence" else gap)
     bounded = weights.clamp(*recipe.correction_bounds)
@@ -45,20 +45,20 @@ def _kl(log_prob: Tensor, rows: Rows, recipe: TokenRecipe) -> Tensor:
     return {"k1": -gap, "k2": 0.5 * gap * gap, "abs": gap.abs()}[recipe.kl_estimator]
 
 
-def of_actor(model: torch.nn.Module, recipe: TokenRecipe, rows: Rows) -> Tensor:
+def actor_losses(model: torch.nn.Module, recipe: TokenRecipe, rows: Rows) -> Tensor:
     log_prob, entropy = log_probs(model, rows, recipe.temperature)
     kl = _kl(log_prob, rows, recipe) * (_exp(log_prob - rows.old) if recipe.kl_by_ratio else 1)
     return _policy_loss(log_prob, rows, recipe) + recipe.kl_beta * kl - recipe.entropy_bonus * entropy
 
 
-def of_critic(critic: torch.nn.Module, recipe: TokenRecipe, rows: Rows) -> Tensor:
+def critic_losses(critic: torch.nn.Module, recipe: TokenRecipe, rows: Rows) -> Tensor:
     values = outputs(critic, rows)[..., 0]
     near = values.clamp(rows.values - recipe.value_clip_range, rows.values + recipe.value_clip_range)
     return 0.5 * torch.maximum((values - rows.returns).square(), (near - rows.returns).square())
 
 
 def aggregated(losses: Tensor, rows: Rows, tokens: Tensor, sequences: Tensor, recipe: TokenRecipe) -> Tensor:
-    """A micro-batch's share of a step that has so many `tokens` and `sequences` on all ranks."""
+    """Returns a micro-batch's share of the loss of a step that has `tokens` and `sequences` over all ranks."""
     sums: Tensor = (losses * rows.mask).sum(1)
     if recipe.aggregation == "token-mean":
         return sums.sum() / tokens

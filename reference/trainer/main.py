@@ -1,4 +1,4 @@
-"""The entry point of a whole job, for torchrun. Each rank samples its own groups, on an engine of its own."""
+"""Runs a whole diffusion job under torchrun. Each rank samples its own groups, on an engine of its own."""
 
 import pkgutil
 from argparse import ArgumentParser, Namespace
@@ -44,8 +44,9 @@ def _options() -> Namespace:
 
 
 def _sample(options: Namespace, engine: Any, prompt_set: list[str], number: int) -> list[Rollout]:
-    """The groups are counted on through the job, which gives each its prompt and its seeds."""
-    size, first, samples = options.group_size, number * options.prompts, []
+    """Samples this rank's groups of one rollout. A group's index in the whole job decides its prompt and its seeds."""
+    size, first = options.group_size, number * options.prompts
+    samples = []
     own_groups = range(first, first + options.prompts)[dist.get_rank() :: dist.get_world_size()]
     for group in own_groups:
         request = Request(
@@ -59,7 +60,8 @@ def _sample(options: Namespace, engine: Any, prompt_set: list[str], number: int)
         )
         samples += engine.sample(request)
     rewards: list[float | None] = [sample.reward for sample in samples]
-    for sample, advantage in zip(samples, advantages(rewards, [at // size for at in range(len(samples))]), strict=True):
+    groups = [index // size for index in range(len(samples))]
+    for sample, advantage in zip(samples, advantages(rewards, groups), strict=True):
         sample.advantage = advantage
     return samples
 

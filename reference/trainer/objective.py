@@ -1,4 +1,4 @@
-"""One rank of a language-model trainer, from the rewards of its completions to the optimizer."""
+"""Trains a language model on one rank, from the rewards of its completions to the optimizer's step."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,17 +29,19 @@ def _train(job: ObjectiveJob, optimizer: torch.optim.Optimizer, rows: Rows, loss
 
 @torch.no_grad()
 def _prepared(job: ObjectiveJob, completions: list[Completion]) -> Rows:
+    """Returns the padded completions, with all that is computed once before the first step."""
     recipe, rows = job.recipe, padded(completions, job.device)
-    # Ranks that share a sequence take turns at its tokens.
+    # Context-parallel ranks share a sequence, and take turns at its tokens. `rows.own` marks this rank's.
     turns = torch.arange(rows.mask.shape[1], device=job.device).expand_as(rows.mask) % recipe.context_parallel
     rows.own = turns == dist.get_rank() % recipe.context_parallel
     recomputed = log_probs(job.model, rows, recipe.temperature)[0]
     rows.old = rows.sampled if recipe.old_log_probs == "sampled" else recomputed
     rows.reference = log_probs(job.reference_model, rows, recipe.temperature)[0]
     rows.values = outputs(job.critic, rows)[..., 0]
-    rewards = torch.tensor([own.reward for own in completions], device=job.device)
+    rewards = torch.tensor([completion.reward for completion in completions], device=job.device)
     rows.advantages, rows.returns = returns.estimate(rewards, rows, recipe)
     rows.weights, rows.mask = losses.corrected(rows, recipe)
+    # The length of a row is the number of trained tokens in all rows of its rollout.
     rows.length = ((rows.rollouts[:, None] == rows.rollouts) * rows.mask.sum(1)).sum(1)
     return rows
 
@@ -48,5 +50,5 @@ def train(job: ObjectiveJob, completions: list[Completion]) -> None:
     for batch in (*job.earlier, completions):
         rows = _prepared(job, batch)
         if job.recipe.estimator == "gae":
-            _train(job, job.critic_optimizer, rows, partial(losses.of_critic, job.critic, job.recipe))
-        _train(job, job.optimizer, rows, partial(losses.of_actor, job.model, job.recipe))
+            _train(job, job.critic_optimizer, rows, partial(losses.critic_losses, job.critic, job.recipe))
+        _train(job, job.optimizer, rows, partial(losses.actor_losses, job.model, job.recipe))

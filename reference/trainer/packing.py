@@ -1,4 +1,4 @@
-"""Variable-length samples to steps, ranks and micro-batches."""
+"""Packs samples of different lengths into steps, ranks and micro-batches. A bin is one micro-batch's samples."""
 
 import logging
 
@@ -20,6 +20,7 @@ def pack(case: PackingCase) -> list[PlannedStep]:
 
 
 def _pack_step(case: PackingCase, step: int, rollouts: Bins) -> PlannedStep:
+    """Makes a multiple of `align` micro-batches, so that every rank and pipeline stage gets the same number."""
     align = case.ranks
     if case.virtual_pipeline > 1:
         align *= case.group_size
@@ -47,19 +48,21 @@ def _first_fit(samples: list[int], lengths: tuple[int, ...], cap: int) -> Bins:
     bins: Bins = []
     loads: list[int] = []
     for sample in samples:
-        home = next((at for at, load in enumerate(loads) if load + lengths[sample] <= cap), len(bins))
-        if home == len(bins):
+        chosen = next((index for index, load in enumerate(loads) if load + lengths[sample] <= cap), len(bins))
+        if chosen == len(bins):
             bins.append([])
             loads.append(0)
-        bins[home].append(sample)
-        loads[home] += lengths[sample]
+        bins[chosen].append(sample)
+        loads[chosen] += lengths[sample]
     return bins
 
 
 def _drop_trailing(bins: Bins, rollouts: Bins, step: int, align: int) -> int:
-    """Take whole rollouts out of `bins`, last first, until splitting can align them. Returns how many stay."""
+    """Takes whole rollouts out of `bins`, last first, until splitting can align them. Returns how many stay."""
+    # `home` maps each sample to the bin that holds it.
     home = {sample: samples for samples in bins for sample in samples}
     kept, count = len(rollouts), len(home)
+    # The right side is the number of bins, rounded up to a multiple of `align`. Each of them needs a sample.
     while count < len(bins) + -len(bins) % align:
         if kept == 1:
             raise ValueError(

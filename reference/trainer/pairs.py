@@ -1,4 +1,4 @@
-"""Rollouts to flat train pairs, and pairs to ranks."""
+"""Flattens rollouts into train pairs, each of which is one denoising step of a sample, and splits them among ranks."""
 
 import logging
 from typing import TypeVar
@@ -25,10 +25,10 @@ class TrainPair:
         self.negative: Text | None = rollout.negative
 
 
-def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
-    if one is None or other is None:
-        return one is other
-    return torch.equal(one, other)
+def _same(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first, second)
 
 
 def flatten(rollouts: list[Rollout]) -> Payload[TrainPair]:
@@ -51,6 +51,7 @@ def flatten(rollouts: list[Rollout]) -> Payload[TrainPair]:
 
 
 def scheduler_table(payload: Payload[Item], num_train_timesteps: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the timesteps and the sigmas. Without stored sigmas, it derives them and ends them with a 0."""
     if payload.timesteps is None:
         raise ValueError("the payload has no timesteps")
     if payload.sigmas is not None:

@@ -1,11 +1,11 @@
-"""A K-repeat sampler that keeps each prompt's group on one rank."""
+"""Draws prompts and repeats each to form a group, keeping every group on one rank."""
 
 import random
 from collections.abc import Iterator
 
 
 class GroupSampler:
-    """Endless. Each index carries its epoch, so that a loop can skip what a loader fetched ahead."""
+    """Yields batches without end. Each index carries its epoch, so that a loop can skip what was fetched ahead."""
 
     def __init__(self, prompts: int, ranks: int, rank: int, batch_size: int, repeats: int, seed: int) -> None:
         if repeats < 1:
@@ -25,5 +25,5 @@ class GroupSampler:
         while True:
             shared = random.Random(f"{self._seed}/{self._epoch}")
             chosen = shared.sample(range(self._prompts), self._ranks * self._groups)
-            own = chosen[self._rank :: self._ranks]
-            yield [(self._epoch, prompt) for prompt in own for _ in range(self._repeats)]
+            rank_prompts = chosen[self._rank :: self._ranks]
+            yield [(self._epoch, prompt) for prompt in rank_prompts for _ in range(self._repeats)]

@@ -1,4 +1,4 @@
-"""Sharding the model, and making sure that all ranks will run alike."""
+"""Shards the model with FSDP2, and checks that all ranks will run the same number of micro-batches."""
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ def shard(model: torch.nn.Module, mesh: DeviceMesh, forward_dtype: torch.dtype) 
 
 
 def objection(counts_by_rank: list[list[int] | None]) -> str | None:
-    """Why ranks with these micro-batch counts must not start. None stands for a shard that fits no plan."""
+    """Returns why ranks with these micro-batch counts must not start. None stands for a shard that fits no plan."""
     if None in counts_by_rank:
         return f"the pairs of rank {counts_by_rank.index(None)} do not divide into the optimizer steps"
     for rank, counts in enumerate(counts_by_rank):

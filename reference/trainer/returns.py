@@ -1,4 +1,4 @@
-"""Advantages for each token. Groups and whitening span the ranks."""
+"""Estimates the advantage of each token of a language model. Groups and whitening span all ranks."""
 
 import math
 
@@ -20,9 +20,9 @@ def _whitened(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def _group_relative(scores: Tensor, rollouts: Tensor, recipe: TokenRecipe) -> Tensor:
-    of_rollouts = scores.new_full([recipe.prompts * recipe.group_size], -math.inf).index_put((rollouts,), scores)
-    dist.all_reduce(of_rollouts, dist.ReduceOp.MAX)
-    groups = of_rollouts.view(-1, recipe.group_size)
+    all_scores = scores.new_full([recipe.prompts * recipe.group_size], -math.inf).index_put((rollouts,), scores)
+    dist.all_reduce(all_scores, dist.ReduceOp.MAX)
+    groups = all_scores.view(-1, recipe.group_size)
     relative = groups - groups.mean(1, keepdim=True)
     if recipe.estimator == "rloo":
         relative = relative * recipe.group_size / (recipe.group_size - 1)
@@ -32,8 +32,8 @@ def _group_relative(scores: Tensor, rollouts: Tensor, recipe: TokenRecipe) -> Te
     return relative.flatten()[rollouts]
 
 
-def _backwards(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, decay: float) -> Tensor:
-    """GAE, which steps over masked tokens."""
+def _gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, decay: float) -> Tensor:
+    """Computes generalised advantage estimation from the last token to the first, stepping over masked tokens."""
     result = torch.zeros_like(rewards)
     running = next_value = torch.zeros_like(rewards[:, 0])
     for column in reversed(range(rewards.shape[1])):
@@ -45,13 +45,14 @@ def _backwards(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, deca
 
 
 def estimate(outcomes: Tensor, rows: Rows, recipe: TokenRecipe) -> tuple[Tensor, Tensor]:
-    """The advantages, and the critic's targets."""
+    """Returns the advantages and the critic's targets. `outcomes` holds the reward of each completion."""
     rewards = -recipe.reward_kl_beta * (rows.old - rows.reference) * rows.mask
+    # The outcome goes to the last token, whose column is the row's length less 2.
     rewards[range(len(outcomes)), (rows.ids != 0).sum(1) - 2] += outcomes
     if recipe.estimator == "gae":
-        raw = _backwards(rewards, rows.values, rows.mask, recipe.gamma, recipe.gae_lambda)
+        raw = _gae(rewards, rows.values, rows.mask, recipe.gamma, recipe.gae_lambda)
     elif recipe.estimator == "reinforce++":
-        raw = _backwards(rewards, torch.zeros_like(rewards), rows.mask, recipe.gamma, 1)
+        raw = _gae(rewards, torch.zeros_like(rewards), rows.mask, recipe.gamma, 1)
     else:
         raw = _group_relative(rewards.sum(1), rows.rollouts, recipe)[:, None].expand_as(rewards)
     return _whitened(raw, rows.mask & rows.own) if recipe.whitens else raw, raw + rows.values

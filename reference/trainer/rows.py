@@ -1,4 +1,4 @@
-"""Completions as padded tensors. Column t of all but `ids` is about the token in column t + 1 of `ids`."""
+"""Pads completions into tensors. In every tensor but `ids`, column t describes the token in column t + 1 of `ids`."""
 
 from types import SimpleNamespace
 
@@ -10,9 +10,11 @@ from trainconform.contract.data import Completion
 
 
 class Rows(SimpleNamespace):
+    """Holds named tensors that each have one row per completion."""
+
     def split(self, size: int) -> list["Rows"]:
         starts = range(0, len(self.ids), size)
-        return [Rows(**{name: own[start : start + size] for name, own in vars(self).items()}) for start in starts]
+        return [Rows(**{name: tensor[start : start + size] for name, tensor in vars(self).items()}) for start in starts]
 
 
 def padded(completions: list[Completion], device: torch.device) -> Rows:
@@ -20,10 +22,12 @@ def padded(completions: list[Completion], device: torch.device) -> Rows:
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
     return Rows(
-        ids=table([own.prompt + own.tokens for own in completions]),
-        mask=table([[0] * len(own.prompt) + list(map(int, own.mask)) for own in completions])[:, 1:].bool(),
-        sampled=table([[0.0] * len(own.prompt) + own.log_probs for own in completions])[:, 1:],
-        rollouts=torch.tensor([own.rollout for own in completions], device=device),
+        ids=table([completion.prompt + completion.tokens for completion in completions]),
+        mask=table([[0] * len(completion.prompt) + list(map(int, completion.mask)) for completion in completions])[
+            :, 1:
+        ].bool(),
+        sampled=table([[0.0] * len(completion.prompt) + completion.log_probs for completion in completions])[:, 1:],
+        rollouts=torch.tensor([completion.rollout for completion in completions], device=device),
     )
 
 
@@ -33,6 +37,6 @@ def outputs(model: torch.nn.Module, rows: Rows) -> Tensor:
 
 
 def log_probs(model: torch.nn.Module, rows: Rows, temperature: float) -> tuple[Tensor, Tensor]:
-    """And the entropy at each token."""
+    """Returns the log-prob of each token, and the entropy of the distribution from which it was drawn."""
     policy = torch.distributions.Categorical(logits=outputs(model, rows) / temperature)
     return policy.log_prob(rows.ids[:, 1:]), policy.entropy()

@@ -1,4 +1,4 @@
-"""A shard to optimizer steps and micro-batches."""
+"""Cuts a rank's pairs into optimizer steps, and each step into micro-batches, as ranges of indices."""
 
 
 def schedule(pairs_per_step: int, steps: int, size: int) -> list[list[range]]:

@@ -1,4 +1,4 @@
-"""The flow SDE, for a batch whose rows are at different steps."""
+"""Computes one step of Flow-GRPO's SDE, for a batch whose rows may be at different denoising steps."""
 
 import torch
 from torch.distributions import Normal, kl_divergence
@@ -7,6 +7,7 @@ from trainconform.contract.data import SdeStep
 
 
 def _next_latent(step: SdeStep) -> Normal:
+    """Returns the distribution of the next latent, given the current one and the model's velocity."""
     at = torch.tensor(step.steps, device=step.sigmas.device)
     by_row = (-1,) + (1,) * (step.latent.ndim - 1)
     sigma = step.sigmas[at].view(by_row)
@@ -20,8 +21,8 @@ def _next_latent(step: SdeStep) -> Normal:
 
 
 def log_prob(step: SdeStep, next_latent: torch.Tensor) -> torch.Tensor:
-    each: torch.Tensor = _next_latent(step).log_prob(next_latent)
-    return each.mean(dim=tuple(range(1, each.ndim)))
+    per_element: torch.Tensor = _next_latent(step).log_prob(next_latent)
+    return per_element.mean(dim=tuple(range(1, per_element.ndim)))
 
 
 def divergence(step: SdeStep, base: SdeStep) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The weights on their way to the engine, and the job's state on its way to a checkpoint and back."""
+"""Gathers the weights for the sampling engine, and saves and loads the job's checkpoint."""
 
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,17 @@ def _whole(shard: Any) -> torch.Tensor:
 
 @torch.no_grad()
 def changed_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Under the plain model's names. Every rank must ask together."""
+    """Returns the trained weights under the plain model's names, with LoRA merged. All ranks must call it."""
     if not (adapted := lora.layers(model)):
         return {name: _whole(weight) for name, weight in model.named_parameters()}
     return {
         f"{name}.weight": torch.addmm(
-            _whole(own.base_layer.weight),
-            _whole(own.lora_B.weight),
-            _whole(own.lora_A.weight),
-            alpha=own.scaling["default"],
+            _whole(layer.base_layer.weight),
+            _whole(layer.lora_B.weight),
+            _whole(layer.lora_A.weight),
+            alpha=layer.scaling["default"],
         )
-        for name, own in adapted.items()
+        for name, layer in adapted.items()
     }
 
 

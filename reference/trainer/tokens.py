@@ -1,4 +1,4 @@
-"""The training loop of a language model on one rank: the mean over a step's tokens, on all ranks."""
+"""Trains a language model on one rank from given advantages. The loss is the mean over a step's tokens on all ranks."""
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ def train(job: TokenJob, completions: list[Completion]) -> None:
     per_step = len(completions) // job.steps
     for first in range(0, len(completions), per_step):
         step = completions[first : first + per_step]
-        tokens = torch.tensor(sum(sum(own.mask) for own in step), device=job.device)
+        tokens = torch.tensor(sum(sum(completion.mask) for completion in step), device=job.device)
         dist.all_reduce(tokens)
         # Data parallelism averages the ranks' gradients, where a sum is wanted.
         scale = dist.get_world_size() / tokens
@@ -29,10 +29,10 @@ def _padded(rows: list[list[float]] | list[list[int]], job: TokenJob) -> torch.T
 
 
 def _losses(job: TokenJob, batch: list[Completion]) -> tuple[torch.Tensor, torch.Tensor]:
-    ids = _padded([own.prompt + own.tokens for own in batch], job)
-    mask = _padded([[0] * len(own.prompt) + list(map(int, own.mask)) for own in batch], job)
-    old_log_probs = _padded([[0.0] * len(own.prompt) + own.log_probs for own in batch], job)
-    advantage = _padded([[own.advantage] for own in batch], job)
+    ids = _padded([completion.prompt + completion.tokens for completion in batch], job)
+    mask = _padded([[0] * len(completion.prompt) + list(map(int, completion.mask)) for completion in batch], job)
+    old_log_probs = _padded([[0.0] * len(completion.prompt) + completion.log_probs for completion in batch], job)
+    advantage = _padded([[completion.advantage] for completion in batch], job)
 
     logits = job.model(ids, ids != 0).logits[:, :-1]
     log_probs = logits.log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]

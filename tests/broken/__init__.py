@@ -1,6 +1,6 @@
-"""Small, realistic faults: each is an edit of a correct trainer that the named laws must reject.
+"""Small, realistic faults that show that the laws can fail. Each is an edit of a correct trainer's source.
 
-Every module of this package has a list `FAULTS`.
+Every module of this package has a list `FAULTS`, in which each fault names the laws that must reject it.
 """
 
 import pkgutil
@@ -16,7 +16,7 @@ class Fault(NamedTuple):
     laws: list[str]
     edits: tuple[Edit, ...]
     declared: Policy | None = None
-    """With a policy, the edits are of the honest trainer that follows it. Without, of the reference."""
+    """With a policy, the edits apply to the trainer in tests/honest, which follows it; otherwise to the reference."""
 
     def adapter(self, folder):
         if self.declared:
@@ -25,10 +25,10 @@ class Fault(NamedTuple):
 
 
 def fault(name, laws, *edits, declared=None):
-    """`laws` is separated by spaces. Each edit is (module, old text, new text)."""
+    """Builds a `Fault` from law ids separated by spaces, and from edits as (module, old text, new text)."""
     return Fault(name, laws.split(), tuple(Edit(*edit) for edit in edits), declared)
 
 
 def all_faults():
     modules = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
-    return {own.name: own for module in modules for own in module.FAULTS}
+    return {planted.name: planted for module in modules for planted in module.FAULTS}

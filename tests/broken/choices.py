@@ -1,11 +1,11 @@
-"""Faults of trainers that declare a lawful choice: the declaration must excuse nothing else."""
+"""Faults in trainers that declare a policy other than the default. The declaration must excuse nothing else."""
 
 from tests.broken import fault
 from trainconform.policies import Advantages, Gradient, Guidance, Prompts, Sde, Sigmas, Split
 
 SHUFFLE = "self.random.sample(units, len(units))"
 PADDED = "len(items) + ranks - extra"
-KEEPS_COMPANY = "range(max(counts)[0] - len(batches))"
+DUMMY_MICRO_BATCHES = "range(max(counts)[0] - len(batches))"
 NEXT_ORDER = "self.left + order if"
 
 FAULTS = [
@@ -42,7 +42,7 @@ FAULTS = [
     fault(
         "the smaller shard ends its step early",
         "ranks.same-collectives",
-        ("model", KEEPS_COMPANY, "range(0)"),
+        ("model", DUMMY_MICRO_BATCHES, "range(0)"),
         declared=Split(remainder="uneven"),
     ),
     fault(
@@ -108,7 +108,7 @@ FAULTS = [
     fault(
         "a group that spans batches is cut at the first one's end",
         "prompts.repeats",
-        ("data", "own[first : first + case.batch_size]", "own[: case.batch_size]"),
+        ("data", "share[first : first + case.batch_size]", "share[: case.batch_size]"),
         declared=Prompts(span="batches"),
     ),
     fault(

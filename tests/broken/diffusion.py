@@ -1,4 +1,4 @@
-"""Faults on the way from a micro-batch to a gradient."""
+"""Faults in a diffusion trainer's conditioning, guidance, SDE step and loss, between a micro-batch and its gradient."""
 
 from tests.broken import fault
 
@@ -46,7 +46,7 @@ FAULTS = [
         ("guidance", "torch.nn.functional.normalize(guided, dim=-1)", "guided / guided.norm(dim=-1, keepdim=True)"),
     ),
     fault("pole at sigma 1", "sde.log-prob", ("sde", "(1 - below_one)", "(1 - sigma)")),
-    fault("sum for mean", "sde.log-prob", ("sde", "each.mean(", "each.sum(")),
+    fault("sum for mean", "sde.log-prob", ("sde", "per_element.mean(", "per_element.sum(")),
     fault(
         "first row's step for all", "sde.batched", ("sde", "torch.tensor(step.steps,", "torch.tensor(step.steps[:1],")
     ),

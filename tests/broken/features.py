@@ -2,19 +2,24 @@
 
 from tests.broken import fault
 
+# These are pieces of the reference trainer's source, at which the faults below are planted.
 ZERO_GRAD = "        job.optimizer.zero_grad()\n"
 LOSSES = "            losses = _losses("
-DT = "    # At sigma 1"
-ROLLOUTS = "    samples_of: dict"
-TABLES = "    pairs_per_step, extra"
+AFTER_DT = "    # At sigma 1"
+START_OF_PACK = "    samples_of: dict"
+AFTER_TABLES = "    pairs_per_step, extra"
 HALVES = "positive, negative = both.chunk(2)"
-NEGATIVES = "    if job.joint_guidance:"
+AFTER_NEGATIVES = "    if job.joint_guidance:"
 
 FAULTS = [
     fault(
         "every micro-batch gets the first one's negatives",
         "gradient.features",
-        ("loop", NEGATIVES, f"    negatives = job.kept.setdefault((job.rollout, len(batch)), negatives)\n{NEGATIVES}"),
+        (
+            "loop",
+            AFTER_NEGATIVES,
+            f"    negatives = job.kept.setdefault((job.rollout, len(batch)), negatives)\n{AFTER_NEGATIVES}",
+        ),
     ),
     fault(
         "in bf16 the negative side is detached",
@@ -39,22 +44,22 @@ FAULTS = [
     fault(
         "the first rollout's sigmas are kept",
         "gradient.features",
-        ("loop", TABLES, f'    sigmas = job.kept.setdefault("sigmas", sigmas)\n{TABLES}'),
+        ("loop", AFTER_TABLES, f'    sigmas = job.kept.setdefault("sigmas", sigmas)\n{AFTER_TABLES}'),
     ),
     fault(
         "texts are cached by their place in the shard",
         "gradient.features",
         (
             "loop",
-            TABLES,
-            "    for at, pair in enumerate(shard.pairs):\n"
-            f"        pair.positive = job.kept.setdefault(at, pair.positive)\n{TABLES}",
+            AFTER_TABLES,
+            "    for index, pair in enumerate(shard.pairs):\n"
+            f"        pair.positive = job.kept.setdefault(index, pair.positive)\n{AFTER_TABLES}",
         ),
     ),
     fault(
         "pairs of advantage 0 are left out of the mean",
         "gradient.features",
-        ("loop", "/ pairs_per_step)", "/ max(1, sum(shard.pairs[at].advantage != 0 for b in step for at in b)))"),
+        ("loop", "/ pairs_per_step)", "/ max(1, sum(shard.pairs[i].advantage != 0 for part in step for i in part)))"),
     ),
     fault(
         "a rank skips a micro-batch whose advantages are all 0",
@@ -64,7 +69,7 @@ FAULTS = [
     fault(
         "the SDE step runs in its inputs' dtype",
         "sde.log-prob",
-        ("sde", DT, f"    sigma, dt = sigma.to(step.latent.dtype), dt.to(step.latent.dtype)\n{DT}"),
+        ("sde", AFTER_DT, f"    sigma, dt = sigma.to(step.latent.dtype), dt.to(step.latent.dtype)\n{AFTER_DT}"),
     ),
     fault(
         "the loop keeps the log-prob in the forward's dtype",
@@ -110,10 +115,10 @@ FAULTS = [
         "packing.reachable",
         (
             "packing",
-            ROLLOUTS,
+            START_OF_PACK,
             "    import dataclasses, torch\n"
             "    case = dataclasses.replace(case, rollout_ids=torch.tensor(case.rollout_ids).float().tolist())\n"
-            + ROLLOUTS,
+            + START_OF_PACK,
         ),
     ),
     fault(
@@ -126,7 +131,7 @@ FAULTS = [
             "        longest_first = sorted(sum(bins, []), key=lambda sample: -case.lengths[sample])\n"
             "        bins = [[] for _ in bins]\n"
             "        for sample in longest_first:\n"
-            "            min(bins, key=lambda own: sum(case.lengths[at] for at in own)).append(sample)\n",
+            "            min(bins, key=lambda held: sum(case.lengths[index] for index in held)).append(sample)\n",
         ),
     ),
 ]

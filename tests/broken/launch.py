@@ -1,4 +1,4 @@
-"""Faults along a launch's path, from its options to its checkpoint."""
+"""Faults that only a whole launch shows, anywhere from the job's options to its checkpoint."""
 
 from tests.broken import fault
 from tests.broken.ranks import BACKWARD

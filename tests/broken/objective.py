@@ -2,9 +2,9 @@
 
 from tests.broken import fault
 
-OLD = "log_probs(job.model, rows, recipe.temperature)[0]"
-TERMS = "recipe.kl_beta * kl - recipe.entropy_bonus * entropy"
-RUNNING = "torch.where(mask[:, column], error + gamma * decay * running, running)"
+OLD_LOG_PROBS = "log_probs(job.model, rows, recipe.temperature)[0]"
+KL_AND_ENTROPY = "recipe.kl_beta * kl - recipe.entropy_bonus * entropy"
+GAE_RECURSION = "torch.where(mask[:, column], error + gamma * decay * running, running)"
 
 FAULTS = [
     fault("only one pass", "objective.steps", ("objective", "range(recipe.passes)", "range(1)")),
@@ -27,9 +27,9 @@ FAULTS = [
     fault(
         "old log-probs have no temperature",
         "objective.clipping",
-        ("objective", OLD, "log_probs(job.model, rows, 1)[0]"),
+        ("objective", OLD_LOG_PROBS, "log_probs(job.model, rows, 1)[0]"),
     ),
-    fault("old log-probs are the sampler's", "objective.clipping", ("objective", OLD, "rows.sampled")),
+    fault("old log-probs are the sampler's", "objective.clipping", ("objective", OLD_LOG_PROBS, "rows.sampled")),
     fault(
         "GSPO counts a tool's tokens", "objective.clipping", ("losses", "(log_ratio * rows.mask).sum", "log_ratio.sum")
     ),
@@ -57,12 +57,16 @@ FAULTS = [
     fault(
         "the KL term is a mean over its micro-batch",
         "objective.kl",
-        ("losses", TERMS, TERMS.replace("* kl", "* kl / rows.mask.sum().clamp(min=1)")),
+        ("losses", KL_AND_ENTROPY, KL_AND_ENTROPY.replace("* kl", "* kl / rows.mask.sum().clamp(min=1)")),
     ),
     fault(
         "the entropy has no gradient", "objective.entropy", ("rows", "policy.entropy()", "policy.entropy().detach()")
     ),
-    fault("the entropy is a penalty", "objective.entropy", ("losses", TERMS, TERMS.replace(" - ", " + "))),
+    fault(
+        "the entropy is a penalty",
+        "objective.entropy",
+        ("losses", KL_AND_ENTROPY, KL_AND_ENTROPY.replace(" - ", " + ")),
+    ),
     fault(
         "the sampler's weight is upside down",
         "objective.corrections",
@@ -76,7 +80,7 @@ FAULTS = [
     fault(
         "the return ends at a tool's tokens",
         "objective.estimators",
-        ("returns", RUNNING, RUNNING.replace("running, running", "running, 0")),
+        ("returns", GAE_RECURSION, GAE_RECURSION.replace("running, running", "running, 0")),
     ),
     fault("each rank whitens its own share", "objective.estimators", ("returns", "    dist.all_reduce(moments)\n", "")),
     fault(

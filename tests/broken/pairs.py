@@ -1,4 +1,4 @@
-"""Faults on the way from rollouts to micro-batches."""
+"""Faults in flattening rollouts into train pairs, splitting those among ranks, and cutting them into micro-batches."""
 
 from tests.broken import fault
 

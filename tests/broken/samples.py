@@ -9,11 +9,11 @@ NEVER_DROPS = (
 )
 SHUFFLED_REPEATS = (
     "prompts",
-    "            yield [(self._epoch, prompt) for prompt in own for _ in range(self._repeats)]",
+    "            yield [(self._epoch, prompt) for prompt in rank_prompts for _ in range(self._repeats)]",
     "            repeated = shared.sample(chosen * self._repeats, len(chosen) * self._repeats)\n"
     "            yield [(self._epoch, prompt) for prompt in repeated[self._rank :: self._ranks]]",
 )
-OWN_RNG = 'random.Random(f"{self._seed}/{self._epoch}")'
+SEEDED_GENERATOR = 'random.Random(f"{self._seed}/{self._epoch}")'
 NO_DATA_GUARD = ("prompts", "if prompts < ranks * self._groups:", "if False:")
 SLICED = ("prompts", "self._ranks * self._groups)", "self._prompts)[: self._ranks * self._groups]")
 
@@ -61,13 +61,13 @@ FAULTS = [
     fault(
         "each rank its own seed",
         "prompts.repeats",
-        ("prompts", OWN_RNG, 'random.Random(f"{self._seed + self._rank}/{self._epoch}")'),
+        ("prompts", SEEDED_GENERATOR, 'random.Random(f"{self._seed + self._rank}/{self._epoch}")'),
     ),
     fault("repeats shuffled across ranks", "prompts.one-rank", SHUFFLED_REPEATS),
-    fault("global generator", "prompts.deterministic", ("prompts", OWN_RNG, "random")),
+    fault("global generator", "prompts.deterministic", ("prompts", SEEDED_GENERATOR, "random")),
     fault("tags stuck at 0", "prompts.deterministic", ("prompts", "(self._epoch, prompt)", "(0, prompt)")),
-    fault("epoch not in the seed", "prompts.varies", ("prompts", OWN_RNG, "random.Random(self._seed)")),
-    fault("seed ignored", "prompts.varies", ("prompts", OWN_RNG, "random.Random(self._epoch)")),
+    fault("epoch not in the seed", "prompts.varies", ("prompts", SEEDED_GENERATOR, "random.Random(self._seed)")),
+    fault("seed ignored", "prompts.varies", ("prompts", SEEDED_GENERATOR, "random.Random(self._epoch)")),
     fault("groups cut short", "prompts.guards", ("prompts", "if batch_size % repeats:", "if False:")),
     fault("short data unchecked", "prompts.guards", NO_DATA_GUARD, SLICED),
     fault("no epoch tags", "prompts.prefetch", ("prompts", "(self._epoch, prompt)", "prompt")),
@@ -85,9 +85,11 @@ FAULTS = [
         ("advantages", "count = group_sum(torch.ones_like(values))", "count = torch.bincount(group).max()"),
     ),
     fault(
-        "a missing reward counts as 0", "advantages.finite", ("advantages", "torch.nan if r is None", "0 if r is None")
+        "a missing reward counts as 0",
+        "advantages.finite",
+        ("advantages", "torch.nan if reward is None", "0 if reward is None"),
     ),
-    fault("NaN in the mean", "advantages.finite", ("advantages", "torch.where(known, of, 0.0)", "of")),
+    fault("NaN in the mean", "advantages.finite", ("advantages", "torch.where(known, terms, 0.0)", "terms")),
     fault(
         "fp32 with a tiny eps",
         "advantages.constant-group",

@@ -2,7 +2,7 @@
 
 from tests.broken import fault
 
-COUNT = "sum(sum(own.mask) for own in step)"
+COUNT = "sum(sum(completion.mask) for completion in step)"
 LOSS = "((losses * mask).sum() * scale)"
 BATCHES = "range(0, per_step, job.micro_batch_size)"
 
@@ -38,12 +38,22 @@ FAULTS = [
         "tokens.ranks",
         edit("dist.all_reduce(tokens)", "dist.get_rank() or dist.all_reduce(tokens)"),
     ),
-    fault("masked tokens are counted", "tokens.masked", edit("sum(own.mask)", "len(own.mask)")),
+    fault("masked tokens are counted", "tokens.masked", edit("sum(completion.mask)", "len(completion.mask)")),
     fault(
-        "truncated completions are counted", "tokens.masked", edit("sum(own.mask)", "sum(own.mask) or len(own.mask)")
+        "truncated completions are counted",
+        "tokens.masked",
+        edit("sum(completion.mask)", "sum(completion.mask) or len(completion.mask)"),
     ),
-    fault("masked tokens are trained on", "tokens.masked", edit("list(map(int, own.mask))", "[1] * len(own.mask)")),
-    fault("prompt tokens are counted", "tokens.oracle", edit("sum(own.mask)", "len(own.prompt) + sum(own.mask)")),
+    fault(
+        "masked tokens are trained on",
+        "tokens.masked",
+        edit("list(map(int, completion.mask))", "[1] * len(completion.mask)"),
+    ),
+    fault(
+        "prompt tokens are counted",
+        "tokens.oracle",
+        edit("sum(completion.mask)", "len(completion.prompt) + sum(completion.mask)"),
+    ),
     fault("the loss mask is one token early", "tokens.oracle", edit("mask[:, 1:]", "mask[:, :-1]")),
     fault("token gradients pile up over steps", "tokens.oracle", edit("job.optimizer.zero_grad()", "pass")),
     fault(

@@ -1,1 +1,4 @@
-"""A second correct trainer, written another way than the reference, for any choice of policies."""
+"""A second correct trainer, which follows any choice of policies and is written differently from the reference.
+
+A law that rejects it has raised a false alarm.
+"""

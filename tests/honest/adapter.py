@@ -1,3 +1,5 @@
+"""Connects the honest trainers of this package to the suite: `Honest` for diffusion, and `Packed` for tokens."""
+
 from importlib import import_module
 
 from tests.honest import packed
@@ -26,7 +28,7 @@ class Honest(Adapter):
         *("packing", "prompts", "advantages", "ranks"),
     )
 
-    # By name, so that a subclass with other `packages` certifies an edited copy of the trainer.
+    # These are imported by name, so that a subclass with other `packages` certifies an edited copy of the trainer.
     data = property(lambda self: import_module(f"{self.packages[0]}.data"))
     model = property(lambda self: import_module(f"{self.packages[0]}.model"))
 
@@ -51,7 +53,7 @@ class Honest(Adapter):
                 tuple(table[step : step + 2].tolist()),
             )
 
-        pairs = [pair(**own) for own in self._pairs(rollouts)]
+        pairs = [pair(**fields) for fields in self._pairs(rollouts)]
         return Payload(pairs, rollouts[0].timesteps, rollouts[0].sigmas)
 
     def sigmas(self, timesteps, sigmas, num_train_timesteps):
@@ -75,8 +77,10 @@ class Honest(Adapter):
         table = self.data.sigmas(step.timesteps, step.sigmas, 1000, self.chosen["sigmas"])
         rows = zip(step.latent, step.velocity, next_latent, step.steps, strict=True)
         scores = [
-            self.model.log_prob(x, v, y, table, at, step.noise_level, self.chosen["sde"], self.habits)
-            for x, v, y, at in rows
+            self.model.log_prob(
+                latent, velocity, following, table, index, step.noise_level, self.chosen["sde"], self.habits
+            )
+            for latent, velocity, following, index in rows
         ]
         return next_latent.new_tensor([score.item() for score in scores])
 
@@ -106,6 +110,8 @@ class Honest(Adapter):
 
 
 class Packed(Adapter):
+    """Trains with the choices in `does`, and declares those in `declares`, so that a test can make them differ."""
+
     contracts = ("tokens",)
     packages = ("tests.honest",)
 

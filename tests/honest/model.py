@@ -1,4 +1,4 @@
-"""The half that uses the model. `Habits` are ways in which honest trainers round differently."""
+"""The parts of the honest trainer that use the model: conditioning, guidance, the SDE step and the training loop."""
 
 import math
 import random
@@ -13,10 +13,12 @@ from tests.honest import data
 
 
 class Habits(NamedTuple):
+    """Ways of computing that are all correct but round differently, and that the tolerances must allow for."""
+
     backwards: bool = True
-    """Goes through a step's pairs from the last to the first."""
+    """Whether it goes through a step's pairs from the last to the first."""
     own_size: int | None = None
-    """Cuts each micro-batch further."""
+    """If set, each micro-batch is cut further into parts of this size."""
     math_attention: bool = False
     padding: float = 3.0
     sde_dtype: torch.dtype = torch.float64
@@ -35,24 +37,27 @@ def collate(texts, habits):
 
 def combine(positive, negative, guidance_scale, true_cfg_scale, policy):
     scale = guidance_scale if true_cfg_scale is None else true_cfg_scale
-    scale += policy.counts_from == "positive"
+    if policy.counts_from == "positive":
+        scale += 1
     out = scale * positive + (1 - scale) * negative
     if policy.rescale == "always" or (policy.rescale == "true-cfg" and (true_cfg_scale or 0) > 1):
         out = out * positive.norm(dim=-1, keepdim=True) / out.norm(dim=-1, keepdim=True).clamp(min=1e-20)
     return out
 
 
-def log_prob(x, v, y, table, step, level, policy, habits):
-    """For one row, with the mean as a·x + b·v."""
+def log_prob(x, v, y, table, step, noise_level, policy, habits):
+    """Scores one row's step from latent `x` to `y` under velocity `v`, writing the mean as a·x + b·v."""
     if policy.inputs == "any":
         x, v, y = (tensor.to(habits.sde_dtype) for tensor in (x, v, y))
-    now, then = table[step].item(), table[step + 1].item()
+    sigma, next_sigma = table[step].item(), table[step + 1].item()
     if policy.kernel == "cps":
-        keep = then * math.cos(level * math.pi / 2)
-        return -(y - (1 - then + keep) * x - (keep * (1 - now) - now * (1 - then)) * v).pow(2).mean()
-    g2 = level**2 * (1 if policy.kernel == "dance" else now / (1 - (now if now < 1 else table[1].item())))
-    pull, variance = g2 / (2 * now) * (then - now), g2 * (now - then)
-    mean = (1 + pull) * x + (then - now + pull * (1 - now)) * v
+        keep = next_sigma * math.cos(noise_level * math.pi / 2)
+        return -(y - (1 - next_sigma + keep) * x - (keep * (1 - sigma) - sigma * (1 - next_sigma)) * v).pow(2).mean()
+    diffusion_squared = noise_level**2 * (
+        1 if policy.kernel == "dance" else sigma / (1 - (sigma if sigma < 1 else table[1].item()))
+    )
+    pull, variance = diffusion_squared / (2 * sigma) * (next_sigma - sigma), diffusion_squared * (sigma - next_sigma)
+    mean = (1 + pull) * x + (next_sigma - sigma + pull * (1 - sigma)) * v
     if policy.variance == "out":
         return -(y - mean).pow(2).mean()
     constant = -0.5 * math.log(2 * math.pi * variance) if policy.constant == "in" else 0
@@ -92,10 +97,11 @@ def _loss(job, pair, v, policy, habits):
 
 
 class Actor:
-    """Lives from rollout to rollout. Accumulates sums, and divides the gradients at the end. It has no count guard."""
+    """Lives across rollouts. It sums the losses and divides the gradients at the end, and has no count guard."""
 
     def __init__(self, policies, habits):
-        self.policies, self.habits, self.random = policies, habits, random.Random(dist.get_rank())
+        self.policies, self.habits = policies, habits
+        self.random = random.Random(dist.get_rank())
 
     def train(self, job, units):
         assert len(units) % job.steps == 0, "uneven steps"
@@ -104,7 +110,9 @@ class Actor:
         for step in data.schedule(len(units) // job.steps, job.steps, job.micro_batch_size, self.policies["schedule"]):
             size = self.habits.own_size or job.micro_batch_size
             parts = [
-                [units[at] for at in batch[first:][:size]] for batch in step for first in range(0, len(batch), size)
+                [units[index] for index in batch[first:][:size]]
+                for batch in step
+                for first in range(0, len(batch), size)
             ]
             # Samples go through the model one denoising step at a time.
             batches = [column for part in parts for column in zip(*part, strict=True)]
@@ -116,7 +124,7 @@ class Actor:
             dist.all_gather_object(counts, counts[0])
         for batch in batches:
             self._summed_loss(job, batch).backward()
-        # A rank with a smaller shard keeps the others company.
+        # A rank with a smaller shard runs dummy micro-batches, so that all ranks make the same collectives.
         for _ in range(max(counts)[0] - len(batches)):
             (0 * self._summed_loss(job, batches[0])).backward()
         for parameter in job.model.parameters():

@@ -1,4 +1,4 @@
-"""In the folder above: `python -m pytest`. The checks then run among the fork's own tests."""
+"""Runs the suite's laws among the fork's own tests. Start `python -m pytest` in the folder above."""
 
 from pathlib import Path
 

@@ -17,6 +17,6 @@ def deal(pairs, table, world_size):
 
 
 def micro_batches(step, step_size, size):
-    """The (start, stop) of each micro-batch of one optimizer step."""
+    """Returns the (start, stop) of each micro-batch of one optimizer step."""
     end = (step + 1) * step_size
     return [(start, min(start + size, end)) for start in range(step * step_size, end, size)]
