@@ -1,6 +1,7 @@
-"""`python -m benchmarks.audit.against refactorings|changes|seeds|trl|flow-factory [FIRST END]`.
+"""Measures how well `--against` separates refactorings from real changes, by running it on real trainers.
 
-Each runs `--against` on real trainers, as a user would. The last two replay their histories, a commit at a time.
+Usage: `python -m benchmarks.audit.against refactorings|changes|seeds|trl|flow-factory [FIRST END]`. The first two apply
+the edits in edits.toml, `seeds` compares a commit with itself, and the last two replay a trainer's history.
 """
 
 import contextlib
@@ -30,16 +31,17 @@ def _git(folder, *arguments):
     return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, encoding="utf-8").stdout.strip()
 
 
-def _original(job):
+def _checkout_of(job):
     return Path(os.environ["TRAINCONFORM_CHECKOUTS"], job.checkout)
 
 
 @contextlib.contextmanager
 def clone_of(job, commit="HEAD"):
-    """TRL gets the example script, where git does not see it."""
+    """Yields a temporary clone of the job's trainer. TRL's also gets the example script, hidden from git."""
     with tempfile.TemporaryDirectory() as scratch:
-        clone, commit = Path(scratch, "clone"), _git(_original(job), "rev-parse", commit)
-        _git(scratch, "clone", "--shared", "--no-checkout", _original(job), clone)
+        clone = Path(scratch, "clone")
+        commit = _git(_checkout_of(job), "rev-parse", commit)
+        _git(scratch, "clone", "--shared", "--no-checkout", _checkout_of(job), clone)
         for step in (["update-ref", "--no-deref", "HEAD", commit], ["read-tree", commit], ["checkout-index", "-a"]):
             _git(clone, *step)
         if job is JOBS["trl"]:
@@ -59,43 +61,49 @@ def _compare(name, clone, launch, ref, *more):
     return check["outcome"]
 
 
-def _edited(edit):
-    with clone_of(job := JOBS[edit["job"]]) as clone:
+def _compare_edit(edit):
+    job = JOBS[edit["job"]]
+    with clone_of(job) as clone:
         text = (clone / job.file).read_text(encoding="utf-8")
         assert edit["old"] in text, edit
         (clone / job.file).write_text(text.replace(edit["old"], edit["new"], 1), encoding="utf-8")
         return _compare(f"{edit['job']}: {edit['name']}", clone, f"{job.launch} {edit.get('args', '')}", "HEAD")
 
 
-def _with_itself(seed, job):
+def _compare_with_itself(seed, job):
     with clone_of(job) as clone:
         return _compare(f"{job.checkout}: seed {seed}", clone, job.launch, "HEAD", "--seed", seed)
 
 
-def _with_its_parent(job, commit):
+def _compare_with_parent(job, commit):
     with clone_of(job, commit) as clone:
         # Flow-Factory's example was `flux1.yaml` before it got a folder of its own.
         launch = job.launch if (clone / job.launch).exists() else job.launch.replace("/default", "")
         # The example has no KL term, whose code some commits change.
-        launch += " --train.kl_beta 0.04" if job is JOBS["grpo"] else ""
+        if job is JOBS["grpo"]:
+            launch += " --train.kl_beta 0.04"
         return _compare(_git(clone, "log", "-1", "--format=%h %s"), clone, launch, "HEAD~1")
 
 
 def _outcomes(kind, part):
     if kind in ("refactorings", "changes"):
-        return map(_edited, EDITS[kind][part])
+        return map(_compare_edit, EDITS[kind][part])
     if kind == "seeds":
-        return (_with_itself(*run) for run in list(enumerate(islice(cycle(JOBS.values()), SEEDS), 1))[part])
+        runs = list(enumerate(islice(cycle(JOBS.values()), SEEDS), 1))
+        return (_compare_with_itself(seed, job) for seed, job in runs[part])
     job = JOBS["trl" if kind == "trl" else "grpo"]
-    history = _git(_original(job), "log", "--first-parent", f"-{COMMITS}", "--format=%H", "--", *TRAINING_CODE[kind])
-    return (_with_its_parent(job, commit) for commit in history.split()[part])
+    history = _git(_checkout_of(job), "log", "--first-parent", f"-{COMMITS}", "--format=%H", "--", *TRAINING_CODE[kind])
+    return (_compare_with_parent(job, commit) for commit in history.split()[part])
 
 
 def main(kind, first=0, end=None):
     outcomes = list(_outcomes(kind, slice(int(first), end and int(end))))
     print(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in sorted(set(outcomes))))
-    # A history has real changes, so its alarms must be read.
-    return kind not in TRAINING_CODE and set(outcomes) != {"failed" if kind == "changes" else "passed"}
+    if kind in TRAINING_CODE:
+        # A history has real changes, so no outcome is wrong in itself, and a person must read the alarms.
+        return 0
+    expected = "failed" if kind == "changes" else "passed"
+    return 0 if set(outcomes) == {expected} else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""`python -m benchmarks.audit.architectures [MODEL_TYPE ...]`: shrinks every decoder that transformers has.
+"""Counts the decoders in transformers that the suite can shrink to a tiny model that works.
 
-Each starts from its class's default config, and is run on text. Some defaults describe no model that could run at any
-size. Where the released checkpoints' configs fill the gap, `RELEASED` does so too.
+Usage: `python -m benchmarks.audit.architectures [MODEL_TYPE ...]`. Each starts from its class's default config. Some
+defaults describe no model that could run, and `RELEASED` then adds settings from the released checkpoints.
 """
 
 import sys
@@ -72,10 +72,10 @@ def stages(model_type: str, scratch: Path) -> Iterator[None]:
     model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=3, do_sample=False)
     yield
 
-    states, heard = [], []
+    states, head_inputs = [], []
     decoder_of(model).register_forward_hook(lambda module, inputs, output: states.append(output[0]))
     if head := model.get_output_embeddings():
-        head.register_forward_pre_hook(lambda module, inputs: heard.append(inputs[0]))
+        head.register_forward_pre_hook(lambda module, inputs: head_inputs.append(inputs[0]))
     logits = model(input_ids=tokens, use_cache=False).logits
     (state,) = states
     assert torch.autograd.grad(logits.log_softmax(-1)[..., 40].sum(), state)[0].any()
@@ -83,16 +83,15 @@ def stages(model_type: str, scratch: Path) -> Iterator[None]:
     assert len(states) == 2, "the base model does not call the decoder"
     yield
 
-    assert heard and heard[0].shape == state.shape, "the head has layers of its own"
-    assert torch.cosine_similarity(heard[0], state, dim=-1).min() > 0.9999, "the head has layers of its own"
+    assert head_inputs and head_inputs[0].shape == state.shape, "the head has layers of its own"
+    assert torch.cosine_similarity(head_inputs[0], state, dim=-1).min() > 0.9999, "the head has layers of its own"
     yield
 
     spread = logits[logits > -1e4].std()
     assert 0.9 <= spread <= 2, f"the spread is {spread:.2f}"
     for dtype in (torch.bfloat16, torch.float16):
-        assert (
-            model_class.from_pretrained(folder, dtype=dtype)(input_ids=tokens, use_cache=False).logits.isfinite().all()
-        )
+        narrow_model = model_class.from_pretrained(folder, dtype=dtype)
+        assert narrow_model(input_ids=tokens, use_cache=False).logits.isfinite().all()
     yield
 
     for masked in (0, 2):

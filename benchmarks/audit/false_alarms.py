@@ -1,4 +1,7 @@
-"""`python -m benchmarks.audit.false_alarms numeric|tokens|objective|real [FIRST END]`: correct trainers, by seed."""
+"""Counts false alarms, by judging correct trainers under many seeds.
+
+Usage: `python -m benchmarks.audit.false_alarms numeric|tokens|objective|real [FIRST END]`.
+"""
 
 import os
 import sys
@@ -62,14 +65,17 @@ def _runs(kind, seeds):
 
 def main(kind, first=0, end=None):
     end = end or (20 if kind in ("objective", "real") else 1000 // len(VARIANTS))
-    alarms, closest = 0, (0.0, "")
+    alarms = 0
+    # This is the largest share of its tolerance that a passing check has used, and that check's id.
+    closest = (0.0, "")
     for runs, (name, seed, checks) in enumerate(_runs(kind, range(int(first), int(end))), 1):
         for check in checks.values():
             if check.outcome in ("failed", "error"):
                 alarms += 1
                 print(f"\nFALSE ALARM {name}, seed {seed}: {check.id}: {check.message} {check.failure}")
-            for figure in check.remark.figures if check.remark and check.outcome == "passed" else ():
-                closest = max(closest, (figure.error / figure.tolerance, check.id))
+            if check.remark and check.outcome == "passed":
+                for figure in check.remark.figures:
+                    closest = max(closest, (figure.error / figure.tolerance, check.id))
         margin = f"the closest, {closest[1]}, used {closest[0]:.0%} of its tolerance"
         print(f"\r{kind}: {runs} runs, {alarms} false alarms; {margin}", end="", flush=True)
     print()

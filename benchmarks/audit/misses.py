@@ -1,7 +1,7 @@
-"""`python -m benchmarks.audit.misses [TRAINER]`: runs the suite on each mutant of a trainer's data path.
+"""Counts the faults that the suite misses, by judging each mutant of a trainer. A survivor is a mutant that passes.
 
-The reference trainer's survivors must be those explained in survivors.txt. A real trainer is
-copied from $TRAINCONFORM_CHECKOUTS, and its survivors are printed to be read.
+Usage: `python -m benchmarks.audit.misses [TRAINER]`. The reference trainer's survivors must be those explained in
+survivors.txt. A real trainer is copied from $TRAINCONFORM_CHECKOUTS, and its survivors are printed to be read.
 """
 
 import multiprocessing
@@ -32,42 +32,46 @@ _MEMORY_LIMIT = 8 * 2**30
 _FATES = ["survived", "failed", "gave no answer", "warned"]
 
 
-class _StopAtFirst(Watcher):
-    """Ends the mutant's process with its fate as the exit status. Shrinking would only cost time."""
+class _ExitAtFirstFinding(Watcher):
+    """Ends the mutant's process with its index in `_FATES` as the status. Shrinking would only cost time."""
 
-    def __init__(self, already):
-        self._already = already
+    def __init__(self, known_outcomes):
+        self._known_outcomes = known_outcomes
 
     def alive(self, *, importing=False):
         signal.alarm(_HUNG_AFTER)
 
     def update(self, sweep):
         for tally in sweep.tallies:
-            if tally.finding and self._already.get(tally.law) != "failed":
+            if tally.finding and self._known_outcomes.get(tally.law) != "failed":
                 fate = "warned" if tally.finding.witness.only_warns else "failed"
-                if fate != self._already.get(tally.law):
+                if fate != self._known_outcomes.get(tally.law):
                     os._exit(_FATES.index(fate))
         if sweep.error or any(tally.error for tally in sweep.tallies):
             os._exit(_FATES.index("gave no answer"))
 
 
-def _judge(adapter, contracts, already, launches):
+def _judge(adapter, contracts, known_outcomes, launches):
     os.setsid()
     resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-    laws = [law for law in all_laws().values() if law.contract in contracts and already.get(law.id) != "failed"]
+    laws = [law for law in all_laws().values() if law.contract in contracts and known_outcomes.get(law.id) != "failed"]
     options = Options(effort="quick", may_fork=True, timeout=10, launches=launches)
-    examination = Examination(adapter, options, selected=[law.id for law in laws], watcher=_StopAtFirst(already))
+    examination = Examination(
+        adapter, options, selected=[law.id for law in laws], watcher=_ExitAtFirstFinding(known_outcomes)
+    )
     for law in sorted(laws, key=lambda law: contracts.index(law.contract)):
         if examination.check(law).outcome == "error":
             os._exit(_FATES.index("gave no answer"))
     os._exit(_FATES.index("survived"))
 
 
-def _fate(adapter, contracts, already, launches):
-    process = multiprocessing.get_context("fork").Process(target=_judge, args=(adapter, contracts, already, launches))
+def _judge_in_a_fork(adapter, contracts, known_outcomes, launches):
+    process = multiprocessing.get_context("fork").Process(
+        target=_judge, args=(adapter, contracts, known_outcomes, launches)
+    )
     process.start()
     process.join()
-    # Its ranks outlive it.
+    # The mutant's ranks would outlive its process.
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     return _FATES[process.exitcode] if process.exitcode >= 0 else "gave no answer"
@@ -96,20 +100,21 @@ def audit(name, scratch):
     if target.launches:
         _import_launch_libraries(target.adapter(scratch))
     assert not with_outcome(baseline, "error"), {check.message for check in baseline.values()}
-    # A must-law that only warns can still fail.
-    already = {
+    # These laws are broken before any mutation. A must-law that only warns stays in, since it can still fail.
+    known_outcomes = {
         law: baseline[law].outcome if baseline[law].level == "must" else "failed"
         for law in with_outcome(baseline, "failed", "warned")
     }
     fates, survivors = Counter(), []
-    left_out = ", ".join(sorted(law for law in already if already[law] == "failed")) or "none"
+    left_out = ", ".join(sorted(law for law in known_outcomes if known_outcomes[law] == "failed")) or "none"
     print(f"{name}: left out, since the unchanged trainer breaks them: {left_out}", flush=True)
     for part in target.parts:
         file = scratch / part.file
         original = file.read_text(encoding="utf-8")
         for mutant in islice(mutants(original, part.functions, part.unreached, part.span), 0, None, target.one_in):
             file.write_text(mutant.source, encoding="utf-8")
-            fates[fate := _fate(target.adapter(scratch), part.contracts.split(), already, target.launches)] += 1
+            fate = _judge_in_a_fork(target.adapter(scratch), part.contracts.split(), known_outcomes, target.launches)
+            fates[fate] += 1
             if fate == "survived":
                 survivors.append(f"{file.stem}.{mutant.function}: {mutant.change}")
                 print(f"survived  {survivors[-1]}  (line {mutant.line})", flush=True)

@@ -1,4 +1,4 @@
-"""Plants faults mechanically: operators, bounds, signs, swapped names and removed guards."""
+"""Makes the mutants of a source file: copies with one operator, constant or name changed, or one statement removed."""
 
 import ast
 import copy
@@ -31,13 +31,16 @@ class Mutant(NamedTuple):
     source: str
 
 
-def _other_names(name, known):
+def _confusable_names(name, known):
+    """Returns the `known` names that could be written for `name` by mistake, such as `max_len` for `min_len`."""
     words = name.split("_")
-    swapped = ("_".join([*words[:at], _OTHER_WORD.get(word, word), *words[at + 1 :]]) for at, word in enumerate(words))
+    swapped = (
+        "_".join([*words[:index], _OTHER_WORD.get(word, word), *words[index + 1 :]]) for index, word in enumerate(words)
+    )
     return sorted({*swapped, f"next_{name}", name.removeprefix("next_"), f"raw_{name}"} & known - {name})
 
 
-def _with(node, **fields):
+def _copy_with(node, **fields):
     changed = copy.copy(node)
     vars(changed).update(fields)
     return changed
@@ -46,11 +49,11 @@ def _with(node, **fields):
 def _replacements(node, known):
     match node:
         case ast.BinOp(op=op) | ast.AugAssign(op=op) | ast.BoolOp(op=op) if type(op) in _OTHER_OPERATOR:
-            yield _with(node, op=_OTHER_OPERATOR[type(op)]())
+            yield _copy_with(node, op=_OTHER_OPERATOR[type(op)]())
         case ast.Compare(ops=ops):
-            for at, op in enumerate(ops):
+            for index, op in enumerate(ops):
                 if type(op) in _OTHER_OPERATOR:
-                    yield _with(node, ops=[*ops[:at], _OTHER_OPERATOR[type(op)](), *ops[at + 1 :]])
+                    yield _copy_with(node, ops=[*ops[:index], _OTHER_OPERATOR[type(op)](), *ops[index + 1 :]])
         case ast.UnaryOp(op=ast.USub() | ast.Not()):
             yield node.operand
         case ast.Constant(value=bool()):
@@ -60,19 +63,21 @@ def _replacements(node, known):
         case ast.Raise() | ast.Assert() | ast.Expr(value=ast.Call()) | ast.Delete():
             yield ast.Pass()
         case ast.Name(ctx=ast.Load()):
-            yield from (_with(node, id=name) for name in _other_names(node.id, known))
+            yield from (_copy_with(node, id=name) for name in _confusable_names(node.id, known))
         case ast.Attribute(ctx=ast.Load()):
-            yield from (_with(node, attr=name) for name in _other_names(node.attr, known))
+            yield from (_copy_with(node, attr=name) for name in _confusable_names(node.attr, known))
 
 
 def _slots(node, unreached):
-    """(holder, key, node) for each node that computes something: no annotations, and no texts of messages."""
+    """Yields (holder, key, node) for each node that computes something, where `holder[key]` is that node.
+
+    Annotations and the texts of messages are left out.
+    """
     for field, value in ast.iter_fields(node):
         if field in ("annotation", "returns", "exc", "msg", "decorator_list"):
             continue
-        for holder, key in (
-            [(value, at) for at in range(len(value))] if isinstance(value, list) else [(vars(node), field)]
-        ):
+        slots = [(value, index) for index in range(len(value))] if isinstance(value, list) else [(vars(node), field)]
+        for holder, key in slots:
             child = holder[key]
             if not isinstance(child, ast.AST):
                 continue
@@ -84,8 +89,11 @@ def _slots(node, unreached):
 
 
 def mutants(source, functions=".*", unreached="", span=".*"):
-    """Of the functions whose names match, within `span`. Statements whose first line matches `unreached` stay."""
-    first, last = (source.count("\n", 0, at) + 1 for at in re.search(span, source, re.DOTALL).span())
+    """Yields the mutants of the functions whose names match, within the stretch of source that `span` matches.
+
+    Statements whose first line matches `unreached` are not changed.
+    """
+    first, last = (source.count("\n", 0, offset) + 1 for offset in re.search(span, source, re.DOTALL).span())
     tree = ast.parse(source)
     known = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(tree)}
     known |= {"min", "max", "minimum", "maximum", "mean", "any", "all"}
@@ -93,7 +101,9 @@ def mutants(source, functions=".*", unreached="", span=".*"):
     for function in members:
         if isinstance(function, ast.FunctionDef) and re.fullmatch(functions, function.name):
             for holder, key, node in list(_slots(function, unreached)):
-                for replacement in _replacements(node, known) if first <= getattr(node, "lineno", 0) <= last else ():
+                if not first <= getattr(node, "lineno", 0) <= last:
+                    continue
+                for replacement in _replacements(node, known):
                     holder[key] = replacement
                     change = f"{ast.unparse(node)[:60]} → {ast.unparse(replacement)[:60]}"
                     yield Mutant(function.name, node.lineno, change, ast.unparse(tree))

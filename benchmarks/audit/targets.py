@@ -1,4 +1,4 @@
-"""Where faults are planted, and which contracts then run, cheapest first."""
+"""Lists, for each trainer, the code that `misses.py` mutates and the contracts that then judge it, cheapest first."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ class Part(NamedTuple):
     contracts: str
     functions: str = ".*"
     unreached: str = ""
-    """Statements of features that no contract covers: metrics, debugging, KL, legacy paths."""
+    """A pattern of the statements that no contract covers, such as metrics, debugging, KL and legacy paths."""
     span: str = ".*"
     """A pattern of the stretch of the file that is mutated."""
 
@@ -22,33 +22,39 @@ class Target(NamedTuple):
     """REPOSITORY-COMMIT, or the name of an installed package."""
     parts: list[Part]
     one_in: int = 1
-    """Where a survivor takes a minute, only every so many mutants are tried."""
+    """Only one in so many mutants is tried, for trainers on which a survivor takes a minute."""
     launches: tuple[str, ...] = ()
 
 
 class SoundSlime(Slime):
-    """Without the options under which it has faults of its own, which would take whole laws out of the audit."""
+    """Leaves out the options under which slime has real faults, which would take whole laws out of the audit."""
 
     def offers(self, wanted):
         faulty = {"gae", "several-rows", "masked-rows"}
-        faulty |= {"context-2", "context-4"} if "reinforce++" in wanted else set()
+        if "reinforce++" in wanted:
+            faulty |= {"context-2", "context-4"}
         return super().offers(wanted) and wanted.isdisjoint(faulty)
 
 
 class SoundMiles(Miles):
+    """Leaves out the options under which miles has real faults, for the same reason."""
+
     def offers(self, wanted):
-        whitens = not wanted.isdisjoint({"gae", "reinforce++", "reinforce++-baseline"})
-        faulty = {"masked-rows", *(["context-2", "context-4"] if whitens else [])}
-        faulty |= {"kl-reward"} if "reinforce++" in wanted else set()
-        faulty |= {"token-mean", "several-rows"} if self.mode == "fsdp" else set()
+        faulty = {"masked-rows"}
+        if wanted & {"gae", "reinforce++", "reinforce++-baseline"}:
+            faulty |= {"context-2", "context-4"}
+        if "reinforce++" in wanted:
+            faulty |= {"kl-reward"}
+        if self.mode == "fsdp":
+            faulty |= {"token-mean", "several-rows"}
         return super().offers(wanted) and wanted.isdisjoint(faulty)
 
 
-_LOOP = "gradient guidance conditioning ranks"
+_LOOP_CONTRACTS = "gradient guidance conditioning ranks"
 _MILES = "miles/backends/fsdp_utils"
 _MILES_UNREACHED = r"^log_stats|^if kl_beta|kl_loss|no_grad|reduced|prof\.|global_step"
 
-_NOT_OF_THE_GRADIENT = (
+_WITHOUT_GRADIENT = (
     r"^assert|^raise|metric|clipfrac|reported|^(tis|ice)_abs|^ois|abs_diff|opsm|opd|allgather_cp|top_p|== 'ppo'"
 )
 _LOGGING = r"^print|^if .*(main_process|get_rank)|info\b|clip_frac|_metrics|(avg|total)_loss|zero_std|get_stats"
@@ -64,7 +70,7 @@ TARGETS = {
             Part(f"{PACKAGE}/conditioning.py", "conditioning"),
             Part(f"{PACKAGE}/guidance.py", "guidance"),
             Part(f"{PACKAGE}/sde.py", "sde"),
-            Part(f"{PACKAGE}/loop.py", _LOOP),
+            Part(f"{PACKAGE}/loop.py", _LOOP_CONTRACTS),
             Part(f"{PACKAGE}/ranks.py", "ranks"),
             Part(f"{PACKAGE}/packing.py", "packing"),
             Part(f"{PACKAGE}/prompts.py", "prompts"),
@@ -89,7 +95,12 @@ TARGETS = {
             Part("miles/utils/sde_log_prob.py", "sde gradient"),
             Part(f"{_MILES}/configs/qwen_image.py", "conditioning", "prepare_cond.*|collate.*", "pad_to_len is"),
             Part(f"{_MILES}/configs/qwen_image.py", "guidance", "cfg_combine"),
-            Part(f"{_MILES}/actor.py", _LOOP, "_train_core|_forward_train_pair_batch|_cast_cond.*", _MILES_UNREACHED),
+            Part(
+                f"{_MILES}/actor.py",
+                _LOOP_CONTRACTS,
+                "_train_core|_forward_train_pair_batch|_cast_cond.*",
+                _MILES_UNREACHED,
+            ),
             Part("miles/ray/rollout.py", "advantages", "_post_process_rewards"),
         ],
     ),
@@ -106,7 +117,7 @@ TARGETS = {
         SoundSlime,
         "slime-624b824",
         [
-            Part(file, "objective", functions, _NOT_OF_THE_GRADIENT)
+            Part(file, "objective", functions, _WITHOUT_GRADIENT)
             for file, functions in [
                 (
                     f"{_SLIME}/loss.py",
@@ -124,7 +135,7 @@ TARGETS = {
         [
             Part("miles/utils/dp_schedule.py", "packing", "build_dp_schedule", "^assert|^raise|logger"),
             Part("miles/ray/rollout/train_data_conversion.py", "advantages objective", "_normalize_rewards_by.*"),
-            Part(f"{_MILES_LOSS}/loss.py", "objective", "loss_function", _NOT_OF_THE_GRADIENT + "|multi_lora"),
+            Part(f"{_MILES_LOSS}/loss.py", "objective", "loss_function", _WITHOUT_GRADIENT + "|multi_lora"),
             Part(
                 "miles/backends/fsdp_utils/actor.py",
                 "objective",
@@ -142,9 +153,9 @@ TARGETS = {
                 "verl/trainer/ppo/core_algos.py",
                 "objective advantages tokens",
                 "compute_(grpo_outcome_advantage|gae_advantage_return|policy_loss_vanilla|value_loss)|agg_loss",
-                _NOT_OF_THE_GRADIENT,
+                _WITHOUT_GRADIENT,
             ),
-            Part("verl/workers/utils/losses.py", "objective tokens", "ppo_loss", _NOT_OF_THE_GRADIENT),
+            Part("verl/workers/utils/losses.py", "objective tokens", "ppo_loss", _WITHOUT_GRADIENT),
         ],
         one_in=4,
     ),
@@ -156,7 +167,7 @@ TARGETS = {
                 "trl/trainer/grpo_trainer.py",
                 "objective tokens",
                 "_compute_loss|_prepare_inputs",
-                _NOT_OF_THE_GRADIENT + "|clip(ped)? =|_clip|sapo|vespo|luspo|adaptive|quantile|off_policy|aux",
+                _WITHOUT_GRADIENT + "|clip(ped)? =|_clip|sapo|vespo|luspo|adaptive|quantile|off_policy|aux",
             )
         ],
         one_in=3,

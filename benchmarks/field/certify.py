@@ -31,22 +31,22 @@ class NoReport(Exception):
 
 
 def install(release: str, packages: Path) -> Path:
-    """Without its dependencies, which the session pins once for all versions."""
+    """Installs a release into a folder of its own, without the dependencies, which nox pins once for all versions."""
     folder = packages / release.replace("==", "-")
     if not folder.is_dir():
-        # Renamed when whole, so that an interrupted install is never taken for a finished one.
+        # The folder is renamed once it is complete, so that an interrupted install is never taken for a finished one.
         partial = packages / f"{folder.name}.partial"
         shutil.rmtree(partial, ignore_errors=True)
         command = [sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:", "--target", str(partial)]
-        done = subprocess.run([*command, release], capture_output=True, text=True)
-        if done.returncode:
-            raise NoReport(f"pip could not install {release}: {done.stderr.strip()[-300:]}")
+        process = subprocess.run([*command, release], capture_output=True, text=True)
+        if process.returncode:
+            raise NoReport(f"pip could not install {release}: {process.stderr.strip()[-300:]}")
         partial.rename(folder)
     return folder
 
 
-def _narrowed(run: Run, out: Path) -> str:
-    """Writes a subclass of the row's adapter that has only the row's modes, and gives its name for `--adapter`."""
+def _write_narrowed_adapter(run: Run, out: Path) -> str:
+    """Writes a subclass of the row's adapter that has only the row's modes, and returns its `--adapter` name."""
     if run.row.adapter in SHIPPED:
         module, base = "trainconform.adapters", SHIPPED[run.row.adapter].target.partition(":")[2]
     else:
@@ -60,19 +60,21 @@ def _narrowed(run: Run, out: Path) -> str:
 
 
 def certify(run: Run, source: Path | None, packages: Path, out: Path) -> list[dict[str, Any]]:
-    """The checks of the report, which is left in `out`."""
+    """Runs the suite as the row says, and returns the checks of the report, which is left in `out`."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
     adapter = run.row.adapter if run.row.adapter in SHIPPED else str(ADAPTERS / run.row.adapter)
     if run.row.modes:
-        adapter = _narrowed(run, out)
+        adapter = _write_narrowed_adapter(run, out)
     imported = []
     if run.row.settings or adapter == "job":
         with _INSTALLING:
             import_module("tests.trl_jobs").lay_out(out)
         (out / "trainconform.toml").write_text(f'adapter = "{adapter}"\n{run.row.settings}', encoding="utf-8")
     if adapter == "job":
-        source, imported = out, [str(source)] if source else []
+        # The job is the project in `out`, and it imports the trainer from the checkout.
+        imported = [str(source)] if source else []
+        source = out
     options = ["--adapter", adapter, "--out", "report", "-n", "1"]
     options += ["--source", str(source)] if source else []
     options += ["--select", ",".join(run.select)] if run.select else []
@@ -80,7 +82,7 @@ def certify(run: Run, source: Path | None, packages: Path, out: Path) -> list[di
     options += [word for setting in run.row.set for word in ("--set", setting)]
     with _INSTALLING:
         path = [*imported, *(str(install(release, packages)) for release in run.releases), os.environ.get("PYTHONPATH")]
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-m", "trainconform", "run", *options],
         cwd=out,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
@@ -89,29 +91,36 @@ def certify(run: Run, source: Path | None, packages: Path, out: Path) -> list[di
     )
     report = out / "report" / "report.json"
     if not report.is_file():
-        raise NoReport(f"the run left no report: {(done.stdout + done.stderr).strip()[-300:]}")
+        raise NoReport(f"the run left no report: {(process.stdout + process.stderr).strip()[-300:]}")
     checks: list[dict[str, Any]] = json.loads(report.read_text(encoding="utf-8"))["checks"]
     return checks
 
 
+def _recorded_outcome(run: Run, check: dict[str, Any], named_laws: set[str]) -> str:
+    if run.cannot_run:
+        return "error"
+    if check["id"] in run.warns:
+        return "warned"
+    if check["id"] in run.broken:
+        return "failed" if check["level"] == "must" else "warned"
+    # A law that the row names must really be judged.
+    if check["outcome"] == "not-applicable" and check["id"] not in named_laws:
+        return "not-applicable"
+    return "passed"
+
+
 def differences(run: Run, checks: list[dict[str, Any]]) -> list[str]:
+    """Returns a sentence for each way in which the report's checks differ from the record."""
     selected = [check for check in checks if check["outcome"] not in ("not-selected", "not-claimed")]
     named = {*run.broken, *run.warns, *(name for name in run.select if "." in name)}
-    found = [f"{law} was not judged" for law in sorted(named - {check["id"] for check in selected})]
+    mismatches = [f"{law} was not judged" for law in sorted(named - {check["id"] for check in selected})]
     for check in selected:
-        if run.cannot_run:
-            recorded = "error"
-        elif check["id"] in run.warns:
-            recorded = "warned"
-        elif check["id"] in run.broken:
-            recorded = "failed" if check["level"] == "must" else "warned"
-        else:
-            recorded = (
-                "not-applicable" if check["outcome"] == "not-applicable" and check["id"] not in named else "passed"
-            )
+        recorded = _recorded_outcome(run, check, named)
         if check["outcome"] != recorded:
-            found.append(f"{check['id']} is {check['outcome']}, and recorded as {recorded}. {check['message']}".strip())
-    told = [[check["message"], check.get("failure"), check.get("also")] for check in selected]
-    if (run.broken or run.warns or run.cannot_run) and run.row.says not in json.dumps(told, ensure_ascii=False):
-        found.append(f"the report does not say {run.row.says!r}")
-    return found if selected else ["no law was judged"]
+            mismatches.append(
+                f"{check['id']} is {check['outcome']}, and recorded as {recorded}. {check['message']}".strip()
+            )
+    reported = [[check["message"], check.get("failure"), check.get("also")] for check in selected]
+    if (run.broken or run.warns or run.cannot_run) and run.row.says not in json.dumps(reported, ensure_ascii=False):
+        mismatches.append(f"the report does not say {run.row.says!r}")
+    return mismatches if selected else ["no law was judged"]

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.field.page` writes the record's tables into docs/field.md."""
+"""Writes the record of real bugs into the tables of docs/field.md. Usage: `python -m benchmarks.field.page`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -31,16 +31,16 @@ def _code(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def _laws(bug: Bug) -> str:
+def _laws_cell(bug: Bug) -> str:
     laws = ", ".join(_code([law]) + (" (warns)" if law in bug.warns else "") for law in bug.laws)
     return laws + (f" in {_code(bug.modes)}" if bug.modes else "") + (f" with {_code(bug.set)}" if bug.set else "")
 
 
-def _bugs(bugs: list[Bug]) -> str:
+def _bug_table(bugs: list[Bug]) -> str:
     columns = {
         "Row": [f"[{bug.id}]({bug.link})" if bug.link else bug.id for bug in bugs],
         "Fault": [f"{bug.fault} {bug.note}".strip() for bug in bugs],
-        "Law": [_laws(bug) for bug in bugs],
+        "Law": [_laws_cell(bug) for bug in bugs],
         "Faulty": [_code(version.split()[0] for version in bug.faulty) or "not run" for bug in bugs],
         "Mended": [_code(version.split()[0] for version in bug.mended) for bug in bugs],
     }
@@ -48,10 +48,11 @@ def _bugs(bugs: list[Bug]) -> str:
     return _table(list(filled), zip(*filled.values(), strict=True))
 
 
-def _verdict(row: Trainer) -> list[str]:
+def _verdict_row(row: Trainer) -> list[str]:
     fails, warns = ([law for law in row.broken if all_laws()[law].level == level] for level in ("must", "should"))
     scope = " with ".join(filter(None, [_code(row.select) or "all", _code(row.set)]))
-    scope += f" on {_code([row.launch])}" * bool(row.launch)
+    if row.launch:
+        scope += f" on {_code([row.launch])}"
     return [
         _code([row.version]),
         scope,
@@ -60,18 +61,18 @@ def _verdict(row: Trainer) -> list[str]:
     ]
 
 
-def _drawn(result: str, fixes: list[Fix]) -> list[str]:
+def _drawn_fixes_row(result: str, fixes: list[Fix]) -> list[str]:
     return [result, str(len(fixes)), "<br>".join(f"{fix.trainer} `{fix.commit}`: {fix.what}" for fix in fixes)]
 
 
 def render(page: str, record: Record) -> str:
     """Fills what lies between `<!-- NAME -->` and `<!-- end -->`."""
     bugs = {status: [bug for bug in record.bug if bug.status == status] for status in _KINDS}
-    tables = {status: _bugs(own) for status, own in bugs.items()}
-    tables["counts"] = _table(["Kind", "Count"], [(_KINDS[status], str(len(own))) for status, own in bugs.items()])
-    tables["verdicts"] = _table(["Version", "Laws", "Fails", "Warns"], map(_verdict, record.trainer))
+    tables = {status: _bug_table(rows) for status, rows in bugs.items()}
+    tables["counts"] = _table(["Kind", "Count"], [(_KINDS[status], str(len(rows))) for status, rows in bugs.items()])
+    tables["verdicts"] = _table(["Version", "Laws", "Fails", "Warns"], map(_verdict_row, record.trainer))
     drawn = [[fix for fix in record.fix if fix.result == result] for result in _RESULTS]
-    tables["drawn"] = _table(["Result", "Count", "Fixes"], map(_drawn, _RESULTS.values(), drawn))
+    tables["drawn"] = _table(["Result", "Count", "Fixes"], map(_drawn_fixes_row, _RESULTS.values(), drawn))
     for name, table in tables.items():
         before, _, after = re.split(rf"(?s)<!-- {name} -->\n(.*?)<!-- end -->", page)
         page = f"{before}<!-- {name} -->\n\n{table}\n<!-- end -->{after}"

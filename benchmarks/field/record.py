@@ -1,4 +1,6 @@
-"""Reads record.toml, and turns its rows into runs with an expected result."""
+"""Reads record.toml, which lists real bugs and whole verdicts on public trainers, and turns each of its rows into runs
+of the suite with an expected result.
+"""
 
 import sys
 from pathlib import Path
@@ -12,30 +14,34 @@ else:
     import tomli as tomllib
 
 _PART = r"([A-Za-z][\w-]*==[\w.]+|[A-Za-z][\w-]*-[0-9a-f]{7})"
-# Releases as NAME==VERSION and at most one checkout as REPOSITORY-COMMIT, separated by spaces.
+# A version is releases as NAME==VERSION and at most one checkout as REPOSITORY-COMMIT, separated by spaces.
 Version = Annotated[str, Field(pattern=rf"^{_PART}( {_PART})*$")]
 
 
 class Row(BaseModel):
+    """The keys that every row of the record has, which say how the suite is run for it."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     id: str = Field(pattern=r"^[a-z0-9.-]+$")
     adapter: str
     """A shipped name, or FILE.py:CLASS of an adapter that only the record needs, in adapters/."""
     modes: tuple[str, ...] = ()
-    """Where other modes have other faults, or only cost time. All, if none."""
+    """The modes to judge, where the others have other faults or only cost time. Empty means all."""
     set: tuple[str, ...] = ()
     launch: str = ""
-    """With the adapter `job` it is one of the project in tests/trl_jobs, which imports the version's checkout."""
+    """With the adapter `job`, this is a launch of the project in tests/trl_jobs, which imports the checkout."""
     settings: str = ""
-    """Lines of trainconform.toml. Their paths count from that project."""
+    """Lines of trainconform.toml. Their paths are relative to that project."""
     says: str = ""
-    """Words of the failure or the error, which tell this fault from another under the same law."""
+    """Words of the failure or the error, which distinguish this fault from another under the same law."""
     warns: tuple[str, ...] = ()
     """Must-laws that only warn, because nothing is harmed in silence: a crash where a refusal was due, for one."""
 
 
 class Run(NamedTuple):
+    """One run of the suite on one version. `side` is "faulty" or "mended" for a bug, and otherwise "whole"."""
+
     row: Row
     side: str
     version: str
@@ -95,7 +101,7 @@ class Trainer(Row):
 
 
 class Fix(BaseModel):
-    """One that was drawn from a trainer's history, whatever it is about."""
+    """A fix that was drawn from a trainer's history, whatever it is about, to estimate the share that is caught."""
 
     trainer: str
     commit: str = Field(pattern=r"^[0-9a-f]{7}$")

@@ -1,4 +1,4 @@
-"""TRL with Liger's fused loss."""
+"""An adapter that judges TRL's objective with Liger's fused loss switched on."""
 
 from trainconform import policies
 from trainconform.adapters import Trl

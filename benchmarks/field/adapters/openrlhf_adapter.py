@@ -1,4 +1,4 @@
-"""OpenRLHF under dynamic batching: experiences are balanced by length, and then sent to the actors."""
+"""An adapter for OpenRLHF's dynamic batching, which balances experiences by length and sends them to the actors."""
 
 from importlib import import_module
 from types import SimpleNamespace
@@ -21,8 +21,8 @@ class OpenRlhf(Adapter):
 
         module, pairs = import_module("openrlhf.trainer.ppo_utils.experience"), payload.pairs
         experiences = [
-            module.Experience(sequences=torch.full((1, pair.length), at), total_length=torch.tensor([pair.length]))
-            for at, pair in enumerate(pairs)
+            module.Experience(sequences=torch.full((1, pair.length), index), total_length=torch.tensor([pair.length]))
+            for index, pair in enumerate(pairs)
         ]
         args = SimpleNamespace(
             actor=SimpleNamespace(num_nodes=1, num_gpus_per_node=ranks),
@@ -30,15 +30,16 @@ class OpenRlhf(Adapter):
         )
         buffers: list[list[Any]] = [[] for _ in range(ranks)]
         group = self.load(_LAUNCHER, "RayActorGroup.async_run_method_batch")()
-        group._actor_handlers, group.duplicate_actors = [self._handle(buffer) for buffer in buffers], 1
+        group._actor_handlers, group.duplicate_actors = [self._actor_handle(buffer) for buffer in buffers], 1
         self.patch(import_module("ray"), "put", lambda value: value, why="there is no object store")
         group.async_run_method_batch(method_name="append", experience=module.balance_experiences(experiences, args))
         return [
-            Payload([pairs[int(row[0])] for own in buffer for row in own.sequences], None, None) for buffer in buffers
+            Payload([pairs[int(row[0])] for experience in buffer for row in experience.sequences], None, None)
+            for buffer in buffers
         ]
 
-    def _handle(self, buffer: list[Any]) -> SimpleNamespace:
-        """Of an actor that keeps what it is sent in `buffer`."""
+    def _actor_handle(self, buffer: list[Any]) -> SimpleNamespace:
+        """Returns a stand-in for the ray handle of an actor that keeps what it is sent in `buffer`."""
         actor = self.load(_LAUNCHER, "BaseModelActor.execute_batch")()
         actor.append = lambda experience: buffer.append(experience)
         # Only rank 0 draws a progress bar.

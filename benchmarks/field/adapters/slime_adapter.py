@@ -1,4 +1,7 @@
-"""slime before 0.3, which has no `build_dp_schedule`: its manager deals the samples, and each rank packs its own."""
+"""An adapter for slime before 0.3, which has no `build_dp_schedule`.
+
+Its rollout manager splits the samples among the ranks, and each rank packs its own.
+"""
 
 import pickle
 from importlib import import_module
@@ -17,7 +20,7 @@ _PER_RANK = policies.Packing(mode="dynamic", planner="per-rank", unreachable="re
 
 
 def _manager(adapter: Adapter, samples: list[Any], ranks: int) -> Any:
-    """Without `__init__`, which starts the rollout engines."""
+    """Builds a `RolloutManager` without calling `__init__`, which would start the rollout engines."""
     manager = type("RolloutManager", tuple(adapter.load(ROLLOUT, f"RolloutManager.{step}") for step in _STEPS), {})()
     manager.args = SimpleNamespace(
         use_dynamic_global_batch_size="dynamic-batch" in adapter.mode,
@@ -71,13 +74,16 @@ class PacksOnEachRank(Slime):
         ]
 
     def split(self, payload: Payload[PairId], ranks: int) -> list[Payload[PairId]]:
-        for name, instead in [("put", pickle.dumps), ("get", pickle.loads)]:
-            self.patch(import_module("ray"), name, instead, why="there is no object store")
-        pairs, sample = list(payload.pairs), import_module("slime.utils.types").Sample
+        for name, replacement in [("put", pickle.dumps), ("get", pickle.loads)]:
+            self.patch(import_module("ray"), name, replacement, why="there is no object store")
+        pairs = list(payload.pairs)
+        sample_class = import_module("slime.utils.types").Sample
         groups: dict[int, list[Any]] = {}
-        for at, pair in enumerate(pairs):
-            own = sample(group_index=pair.sample, index=at, tokens=[at] * pair.length, response_length=1, reward=0.0)
-            groups.setdefault(pair.sample, []).append(own)
+        for index, pair in enumerate(pairs):
+            sample = sample_class(
+                group_index=pair.sample, index=index, tokens=[index] * pair.length, response_length=1, reward=0.0
+            )
+            groups.setdefault(pair.sample, []).append(sample)
         manager = _manager(self, list(groups.values()), ranks)
         kept, _ = manager._get_rollout_data(rollout_id=0)
         sent = manager._split_train_data_by_dp(manager._convert_samples_to_train_data(kept), ranks)
@@ -86,9 +92,10 @@ class PacksOnEachRank(Slime):
         return [Payload([pairs[tokens[0]] for tokens in shard["tokens"]], None, None) for shard in shards]
 
     def pack_rank(self, case: PackingCase, lengths: list[int]) -> list[list[int]]:
-        # Where megatron-core is installed, that module imports it, and it does without a Triton this old.
+        # slime's data module imports megatron-core, which does not use Triton if its version is this old.
         vars(import_module("triton"))["__version__"] = "0"
-        module, why = import_module("slime.backends.megatron_utils.data"), "the case gives Megatron's parallel sizes"
+        module = import_module("slime.backends.megatron_utils.data")
+        why = "the case gives Megatron's parallel sizes"
         self.patch(module, "mpu", _parallel_state(case), why=why)
         self.patch(import_module("megatron.core.utils"), "get_model_config", lambda chunk: chunk.config, why=why)
         chunk = SimpleNamespace(config=SimpleNamespace(microbatch_group_size_per_vp_stage=case.group_size))
