@@ -1,4 +1,4 @@
-"""The helpers that let a trainer run where its cluster is absent."""
+"""Tests hosting, which lets a trainer run without its cluster: stand-ins, the CUDA shim, blame and loading by path."""
 
 import sys
 from importlib import import_module
@@ -13,30 +13,37 @@ from trainconform.fixtures.checkpoints.families.base import clone
 from trainconform.fixtures.hosting.host import Host
 
 
-class Bare(Adapter):
+class BareAdapter(Adapter):
     stand_ins = ("cluster",)
     assumes_cuda = True
 
     @staticmethod
-    def slip():
+    def call_wrongly():
+        """Raises a TypeError in the adapter's own code."""
         clone()
 
 
 @pytest.fixture
-def hosted(tmp_path):
-    """Imports the given text as the trainer's one module."""
-    host = Host(Bare(tmp_path))
-
-    def module(text):
-        (tmp_path / "own.py").write_text(text)
-        return import_module("own")
-
+def host(tmp_path):
+    """Gives an active host for a trainer whose source is `tmp_path`."""
+    host = Host(BareAdapter(tmp_path))
     with host.active(shim_cuda=True), host.in_this_thread():
-        yield host, module
+        yield host
 
 
-def test_stand_ins_serve_as_decorators_bases_and_types(hosted):
-    own = hosted[1](
+@pytest.fixture
+def import_trainer(host, tmp_path):
+    """Gives a function that imports a text as the trainer's only module."""
+
+    def import_text(text):
+        (tmp_path / "toy_trainer.py").write_text(text)
+        return import_module("toy_trainer")
+
+    return import_text
+
+
+def test_stand_ins_serve_as_decorators_bases_and_types(import_trainer):
+    trainer = import_trainer(
         "from cluster.deep.down import Base, remote\n"
         "@remote(gpus=1)\n"
         "class Actor(Base):\n"
@@ -44,25 +51,28 @@ def test_stand_ins_serve_as_decorators_bases_and_types(hosted):
         "    @remote\n"
         "    def seven(self): return 7\n"
     )
-    assert own.Actor().seven() == 7 and not hasattr(own.Actor(), "anything")
+    assert trainer.Actor().seven() == 7 and not hasattr(trainer.Actor(), "anything")
 
 
 def test_nothing_is_left_behind(tmp_path):
-    (tmp_path / "own.py").write_text("import cluster")
-    adapter, before = Bare(tmp_path), (list(sys.path), torch.cuda.current_device, torch.cat)
+    (tmp_path / "toy_trainer.py").write_text("import cluster")
+    adapter = BareAdapter(tmp_path)
+    before = (list(sys.path), torch.cuda.current_device, torch.cat)
     with Host(adapter).active(shim_cuda=True):
-        import_module("own")
+        import_module("toy_trainer")
         adapter.patch(torch, "cat", None, why="a test")
-    assert not {"own", "cluster"} & set(sys.modules)
+    assert not {"toy_trainer", "cluster"} & set(sys.modules)
     assert before == (sys.path, torch.cuda.current_device, torch.cat)
-    assert [path.name for path in tmp_path.iterdir()] == ["own.py"]
+    assert [path.name for path in tmp_path.iterdir()] == ["toy_trainer.py"]
 
 
 def test_a_fresh_model_shares_nothing_that_a_trainer_changes():
     shared, fresh = (make(0, torch.float32, "cpu") for make in (tiny("qwen-image").shared, tiny("qwen-image").fresh))
     assert all(torch.equal(value, fresh.state_dict()[name]) for name, value in shared.state_dict().items())
     assert not set(fresh.modules()) & set(shared.modules())
-    assert not {p.data_ptr() for p in fresh.parameters()} & {p.data_ptr() for p in shared.parameters()}
+    assert not {weight.data_ptr() for weight in fresh.parameters()} & {
+        weight.data_ptr() for weight in shared.parameters()
+    }
     fresh.register_forward_hook(print)
     assert not shared._forward_hooks
 
@@ -73,33 +83,33 @@ def test_a_clone_keeps_frozen_parameters_frozen():
     assert [parameter.requires_grad for parameter in clone(layer).parameters()] == [False, True]
 
 
-def test_an_adapters_own_exception_is_told_from_an_answer_of_another_shape(hosted):
+def test_an_adapters_own_exception_is_told_from_an_answer_of_another_shape(host):
     with pytest.raises(TypeError) as error:
-        Bare.slip()
+        BareAdapter.call_wrongly()
     with pytest.raises(CannotRun, match="the adapter could not call the trainer"):
-        hosted[0].classify(error.value)
+        host.classify(error.value)
     with pytest.raises(TypeError) as error:
         clone(object())
-    # Without this file's frame, since the adapter is defined here.
+    # This file's frame is dropped from the traceback, since the adapter is defined here.
     with pytest.raises(CannotRun, match="the answer has another shape"):
-        hosted[0].classify(error.value.with_traceback(error.tb.tb_next))
+        host.classify(error.value.with_traceback(error.tb.tb_next))
 
 
-def test_cuda_means_the_cpu(hosted):
-    made = [torch.ones(1, device="cuda:0"), torch.ones(1).cuda(), torch.ones(1).to(torch.cuda.current_device())]
-    made += [torch.nn.Linear(1, 1).to("cuda").weight, torch.ones(1).to(torch.device("cuda"), torch.float64)]
-    assert {tensor.device.type for tensor in made} == {"cpu"}
+def test_cuda_means_the_cpu(host):
+    tensors = [torch.ones(1, device="cuda:0"), torch.ones(1).cuda(), torch.ones(1).to(torch.cuda.current_device())]
+    tensors += [torch.nn.Linear(1, 1).to("cuda").weight, torch.ones(1).to(torch.device("cuda"), torch.float64)]
+    assert {tensor.device.type for tensor in tensors} == {"cpu"}
 
 
 def test_torchs_compiler_stack_imports_beside_the_shim(tmp_path):
-    (tmp_path / "own.py").write_text(
+    (tmp_path / "toy_trainer.py").write_text(
         "def table(t, s):\n    import torch._dynamo\n    assert s is not None\n    return t + 0, s"
     )
     adapter = """from trainconform import Adapter
 class A(Adapter):
     contracts, assumes_cuda = ["sigmas"], True
     def sigmas(self, timesteps, sigmas, scale):
-        return __import__("own").table(timesteps, sigmas)
+        return __import__("toy_trainer").table(timesteps, sigmas)
 """
     (tmp_path / "adapter.py").write_text(adapter)
     assert trainconform("run", "--adapter=adapter.py:A", "--select=sigmas.stored", cwd=tmp_path).status == 0
@@ -115,17 +125,15 @@ class A(Adapter):
         ("raise RuntimeError('no')", False),
     ],
 )
-def test_only_the_trainers_own_raise_is_a_refusal(body, refusal, hosted):
-    host, module = hosted
+def test_only_the_trainers_own_raise_is_a_refusal(body, refusal, host, import_trainer):
     with pytest.raises(Exception) as error:
-        module(f"def call():\n    {body}").call()
+        import_trainer(f"def call():\n    {body}").call()
     raised = host.classify(error.value)
-    assert (raised.refusal, raised.line) == (refusal, ("own.py", 2))
+    assert (raised.refusal, raised.line) == (refusal, ("toy_trainer.py", 2))
 
 
-def test_only_the_trainers_own_warnings_are_heard(hosted):
-    host, module = hosted
-    module(
+def test_only_the_trainers_own_warnings_are_captured(host, import_trainer):
+    import_trainer(
         "import logging, warnings\n"
         "logger = logging.getLogger('quiet'); logger.propagate = False\n"
         "def call():\n"
@@ -136,16 +144,16 @@ def test_only_the_trainers_own_warnings_are_heard(hosted):
     assert host.warnings == ["logged", "warned"]
 
 
-def test_a_loaded_definition_follows_relative_imports(hosted, tmp_path):
+def test_a_loaded_definition_follows_relative_imports(host, tmp_path):
     (tmp_path / "nested/data").mkdir(parents=True)
     (tmp_path / "nested/sizes.py").write_text("SCALE = 3\n")
     (tmp_path / "nested/data/draw.py").write_text(
         "from ..absent import kernel\nfrom ..sizes import SCALE\ndef scaled(x): return x * SCALE\n"
     )
-    assert hosted[0].adapter.load("nested/data/draw.py", "scaled")(2) == 6
+    assert host.adapter.load("nested/data/draw.py", "scaled")(2) == 6
 
 
-def test_one_definition_loads_out_of_a_script(hosted, tmp_path):
+def test_one_definition_loads_out_of_a_script(host, tmp_path):
     (tmp_path / "train.py").write_text(
         "import math, absent\n"
         "SCALE = 2\n"
@@ -156,7 +164,7 @@ def test_one_definition_loads_out_of_a_script(hosted, tmp_path):
         "    def score(self, x): return self.inner(x) + 1\n"
         "absent.main()\n"
     )
-    adapter = hosted[0].adapter
+    adapter = host.adapter
     assert adapter.load("train.py", "helper")(9) == 6
     assert adapter.load("train.py", "Manager.score")().score(9) == 7
     with pytest.raises(CannotRun, match=r"does not define Manager\.gone"):

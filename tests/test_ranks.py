@@ -1,4 +1,4 @@
-"""Deadlocks by name, ranks that die, a faulty torch, and torchrun."""
+"""Tests how the ranks contract reports deadlocks, dead ranks and a faulty torch, and how it runs under torchrun."""
 
 import json
 import multiprocessing
@@ -19,11 +19,12 @@ from trainconform.fixtures.sweeps.examination import Examination
 from trainconform.fixtures.sweeps.probe import Options
 
 EXTRA_MICRO_BATCH = all_faults()["an extra micro-batch on the last rank"].edits
-AT = rf"at {PACKAGE}/loop\.py:\d+"
+AT_A_LINE = rf"at {PACKAGE}/loop\.py:\d+"
 
 
 def findings(fork, probe, case, **options):
-    all_laws()
+    """Runs one case of a probe on a fork, and returns the witness of each law that fails, by the law's id."""
+    all_laws()  # Importing the laws registers them with their probes.
     sweep = Examination(Fork(fork), Options(**{"may_fork": True} | options)).sweep(probe, "cpu", ("default", case))
     assert sweep.error is None
     return {tally.law: tally.finding.witness for tally in sweep.tallies if tally.finding}
@@ -31,19 +32,21 @@ def findings(fork, probe, case, **options):
 
 @pytest.mark.parametrize(("probe", "ranks"), [(FSDP, 4), (LOCKSTEP, 4), (LOCKSTEP, 64)], ids=["gloo", "4", "64"])
 def test_a_deadlock_is_named_with_its_ranks_collectives_and_lines(probe, ranks, tmp_path):
-    witness = findings(write_fork(tmp_path, *EXTRA_MICRO_BATCH), probe, RanksCase(ranks, ranks + 1))[
-        "ranks.same-collectives"
-    ]
-    others, last = f"ranks 0-{ranks - 2} have gone on to optimizer.step", f"rank {ranks - 1} waits in all_gather"
-    assert re.fullmatch(f"deadlock at step 0: {others} {AT}; {last} {AT}", witness.summary)
+    fork = write_fork(tmp_path, *EXTRA_MICRO_BATCH)
+    witness = findings(fork, probe, RanksCase(ranks, ranks + 1))["ranks.same-collectives"]
+    finished_ranks = f"ranks 0-{ranks - 2} have gone on to optimizer.step"
+    waiting_rank = f"rank {ranks - 1} waits in all_gather"
+    assert re.fullmatch(
+        f"deadlock at step 0: {finished_ranks} {AT_A_LINE}; {waiting_rank} {AT_A_LINE}", witness.summary
+    )
     assert "reduce_scatter" in witness.figures[0].timelines[0].calls[-1]
 
 
 def test_unequal_shards_with_equal_counts_are_blamed(tmp_path):
     fork = write_fork(tmp_path, *all_faults()["unequal shards with equal counts"].edits)
-    found = findings(fork, FSDP, RanksCase(2, 7, 1, 2, 2))
-    assert list(found) == ["ranks.gradient"]
-    assert found["ranks.gradient"].blame == "pairs 4, 5 and 6 weigh 1.17, the rest 0.88"
+    witnesses = findings(fork, FSDP, RanksCase(ranks=2, pairs=7, micro_batch_size=2, pairs_per_sample=2))
+    assert list(witnesses) == ["ranks.gradient"]
+    assert witnesses["ranks.gradient"].blame == "pairs 4, 5 and 6 weigh 1.17, the rest 0.88"
 
 
 def test_spawned_ranks_judge_as_forked_ones_do(tmp_path):
@@ -52,7 +55,7 @@ def test_spawned_ranks_judge_as_forked_ones_do(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("statement", "words"),
+    ("statement", "expected"),
     [
         ("__import__('os').kill(__import__('os').getpid(), 9)", "rank 1 died of SIGKILL"),
         ("__import__('os')._exit(0)", "rank 1 ended with status 0"),
@@ -60,10 +63,10 @@ def test_spawned_ranks_judge_as_forked_ones_do(tmp_path):
         ("__import__('time').sleep(600)", f"rank 1 hung at {PACKAGE}/ranks.py"),
     ],
 )
-def test_a_lost_rank_is_named_and_none_is_left(statement, words, tmp_path):
+def test_a_lost_rank_is_named_and_none_is_left(statement, expected, tmp_path):
     write_fork(tmp_path, ("ranks", "    precision =", f"    if dist.get_rank() == 1: {statement}\n    precision ="))
-    check = examine(Fork(tmp_path), "ranks.gradient", timeout=1 if "hung" in words else 60)["ranks.gradient"]
-    assert check.outcome == "error" and words in check.message and "rank 0" not in check.message
+    check = examine(Fork(tmp_path), "ranks.gradient", timeout=1 if "hung" in expected else 60)["ranks.gradient"]
+    assert check.outcome == "error" and expected in check.message and "rank 0" not in check.message
     assert not multiprocessing.active_children()
 
 
@@ -74,7 +77,7 @@ def test_a_torch_that_sums_where_it_should_average_is_the_environments_fault(tmp
 
     def summing(module, **options):
         real(module, **options)
-        # The same output, with the gradient of two ranks.
+        # This keeps the output and doubles the gradient, as a sum over two ranks would.
         module.register_forward_hook(lambda module, inputs, out: 2 * out - out.detach())
 
     monkeypatch.setattr(fsdp, "fully_shard", summing)
@@ -97,14 +100,15 @@ rank.check_environment = crash_on_rank_0
 """
 
 
-def crashing_outside_the_trainer(folder, times):
+def make_rank_0_crash(folder, times):
+    """Makes rank 0 crash outside the trainer on its first `times` starts. Each adds an "x" to the file "crashes"."""
     (folder / "crashes").touch()
     with (folder / "adapter.py").open("a") as adapter:
         adapter.write(CRASHES.format(times=times))
 
 
 def test_ranks_that_crash_outside_the_trainer_are_started_only_once_more(tmp_path):
-    crashing_outside_the_trainer(write_fork(tmp_path), 3)
+    make_rank_0_crash(write_fork(tmp_path), 3)
     check = trainconform("run", *FORK, "--select=ranks.gradient", cwd=tmp_path).checks["ranks.gradient"]
     assert (
         check["outcome"] == "error" and "rank 0 died of SIGSEGV outside the trainer, at adapter.py" in check["message"]
@@ -118,9 +122,9 @@ def test_ranks_that_crash_outside_the_trainer_are_started_only_once_more(tmp_pat
     ids=["right", "faulty"],
 )
 def test_two_torchrun_nodes_share_one_group_and_one_report(edits, crashes, status, tmp_path):
-    crashing_outside_the_trainer(write_fork(tmp_path, *edits), crashes)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    make_rank_0_crash(write_fork(tmp_path, *edits), crashes)
+    with socket.create_server(("127.0.0.1", 0)) as free_socket:
+        port = free_socket.getsockname()[1]
     nodes = [
         subprocess.Popen(
             [
