@@ -95,8 +95,7 @@ def _fork_a_worker(trainer: Examination, probes: Sequence[Probe[Any, Any]]) -> i
     os._exit(0)
 
 
-def _import_libraries_of(probes: Sequence[Probe[Any, Any]]) -> None:
-    preloads: list[Callable[[], object]] = [partial(import_module, "torch"), *(probe.preload for probe in probes)]
+def _import_libraries(preloads: Sequence[Callable[[], object]]) -> None:
     for preload in dict.fromkeys(preloads):
         _announcer().alive(importing=True)
         # The probe that needs a broken library imports it again, and reports the error.
@@ -126,10 +125,13 @@ def main(workers: int) -> None:
         _run_probes(trainer, probes)
     elif _can_fork(order):
         pids = []
-        if with_torch := [probe for probe in probes if probe.needs != "python"]:
-            # The probes of pure Python run on another core during the imports.
-            pids.append(_fork_a_worker(trainer, [probe for probe in probes if probe not in with_torch]))
-            _import_libraries_of(with_torch)
+        # While this process imports a library, another core runs the probes that can do without it.
+        if any(probe.needs != "python" for probe in probes):
+            pids.append(_fork_a_worker(trainer, [probe for probe in probes if probe.needs == "python"]))
+            _import_libraries([partial(import_module, "torch")])
+        if any(probe.uses_model for probe in probes):
+            pids.append(_fork_a_worker(trainer, [probe for probe in probes if probe.needs == "torch"]))
+            _import_libraries([probe.preload for probe in probes])
         for pid in [*pids, *(_fork_a_worker(trainer, probes) for _ in range(workers))]:
             os.waitpid(pid, 0)
     else:
