@@ -1,9 +1,10 @@
-"""Rewards to group-relative advantages."""
+"""The laws of the `advantages` contract, in which a trainer turns rewards into group-relative advantages."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
+from trainconform.conformance.judging.applicability import only_where
 from trainconform.conformance.judging.tolerance import FP32_EPS
 from trainconform.contract.cases.samples import AdvantagesCase
 from trainconform.contract.errors import BadFormula
@@ -15,23 +16,30 @@ from trainconform.fixtures.sweeps.trial import Trial, Violation, relevant
 from trainconform.reference import advantages as oracle
 
 Normalising = Trial[AdvantagesCase, Answers]
+# An honest trainer's advantage may be off by this many fp32 roundings.
 _ROUNDINGS = 8
 _ABOUT_ZERO = 0.01
+_GROUPED_BY_ID = only_where(
+    Advantages, lambda policy: policy.groups != "by-position", "groups are declared by position"
+)
+_ANY_SIZES = only_where(Advantages, lambda policy: policy.sizes != "equal", "groups are declared to be of one size")
 
 
 def _known_rewards(case: AdvantagesCase) -> list[list[float]]:
+    """Returns each group without its missing and NaN rewards, which a case writes as strings."""
     return [[reward for reward in group if not isinstance(reward, str)] for group in case.groups]
 
 
-def _oracle(trial: Normalising) -> tuple[list[float], list[float]]:
+def _expected(trial: Normalising) -> tuple[list[float], list[float]]:
     relevant(not is_degenerate(trial.case))
-    return _formula(_known_rewards(trial.case), trial.declared)
+    return _advantages_and_slack(_known_rewards(trial.case), trial.declared)
 
 
-def _formula(groups: list[list[float]], declared: Declared) -> tuple[list[float], list[float]]:
-    """The advantages, and for each how far fp32 rounding of the rewards and their mean can move it."""
+def _advantages_and_slack(groups: list[list[float]], declared: Declared) -> tuple[list[float], list[float]]:
+    """Returns the oracle's advantages, and for each how far fp32 rounding of the rewards and their mean can move it."""
     batch = [reward for group in groups for reward in group]
-    policy, formula = declared.policy(Advantages), declared.objective_file.advantages
+    policy = declared.policy(Advantages)
+    formula = declared.objective_file.advantages
     exact, slack = [], []
     for group in groups:
         divisor = oracle.divisor(group, batch, policy)
@@ -43,38 +51,39 @@ def _formula(groups: list[list[float]], declared: Declared) -> tuple[list[float]
             # What a declared formula divides by shows in how far it spreads the rewards.
             divisor = (max(group) - min(group)) / (max(values) - min(values)) if len(set(values)) > 1 else math.inf
         uses_batch = policy.std_scope == "batch" or (formula and formula.takes("rollout"))
-        largest, divides = max(map(abs, batch if uses_batch else group)), policy.std != "none" or bool(formula)
+        # Rounding the rewards moves the numerator by this many roundings of an advantage of 1, and the std likewise.
+        amplification = max(map(abs, batch if uses_batch else group)) / divisor
+        divides = policy.std != "none" or bool(formula)
         exact += values
-        slack += [_ROUNDINGS * FP32_EPS * (largest / divisor * (1 + abs(a) * divides) + abs(a)) for a in values]
+        for advantage in values:
+            from_divisor = abs(advantage) if divides else 0.0
+            slack.append(_ROUNDINGS * FP32_EPS * (amplification * (1 + from_divisor) + abs(advantage)))
     return exact, slack
 
 
-def _compare(got: Sequence[float], expected: Sequence[float], slack: Sequence[float], summary: str) -> None:
-    if not all(abs(one - other) <= room for one, other, room in zip(got, expected, slack, strict=True)):
+def _require_close(got: Sequence[float], expected: Sequence[float], slack: Sequence[float], summary: str) -> None:
+    errors = [value - right for value, right in zip(got, expected, strict=True)]
+    if not all(abs(error) <= room for error, room in zip(errors, slack, strict=True)):
         expected_text, got_text = (", ".join(f"{value:.6g}" for value in values) for values in (expected, got))
-        errors = [one - other for one, other in zip(got, expected, strict=True)]
         is_finite = [math.isfinite(error) for error in errors]
         evidence = Deviation(errors, math.hypot(*slack)) if all(is_finite) else is_finite
         raise Violation(summary, kind="values", expected=expected_text, got=got_text, evidence=evidence)
-
-
-def _unless(policy: str, value: str, why: str) -> Callable[[Declared], str | None]:
-    return lambda declared: why if getattr(declared.policy(Advantages), policy) == value else None
 
 
 def _depends_on_the_batch(declared: Declared) -> str | None:
     if declared.policy(Advantages).std_scope == "batch":
         return "the std is declared over the batch"
     formula = None if declared.objective_file.problem else declared.objective_file.advantages
-    return (
-        f"`{formula.name}` of {formula.file} takes the whole rollout" if formula and formula.takes("rollout") else None
-    )
+    if formula and formula.takes("rollout"):
+        return f"`{formula.name}` of {formula.file} takes the whole rollout"
+    return None
 
 
 def _rewards_equal_groups(declared: Declared) -> str | None:
-    """A formula that raises rules nothing out, so that the law itself reports it."""
+    """Rules a law out if a declared formula rewards equal groups. If the formula raises, the law reports that."""
     with suppress(BadFormula):
-        formula, group = declared.objective_file.advantages, [0.75] * 4
+        formula = declared.objective_file.advantages
+        group = [0.75] * 4
         if formula and any(oracle.as_declared(formula, group, group, declared.policy(Advantages))):
             return f"`{formula.name}` of {formula.file} gives equal rewards an advantage"
     return None
@@ -89,8 +98,8 @@ def test_advantages_follow_the_formula(trial: Normalising) -> None:
     Usually it is the other kind of std, eps under the root, or an integer dtype.
     """
     relevant(not is_ragged(trial.case))
-    exact, slack = trial.once(_oracle)
-    _compare(trial.answer.plain, exact, slack, "the advantages are not the formula's")
+    exact, slack = trial.once(_expected)
+    _require_close(trial.answer.plain, exact, slack, "the advantages are not the formula's")
 
 
 @law("advantages.isolation", GROUPS, unless=_depends_on_the_batch)
@@ -102,13 +111,14 @@ def test_groups_do_not_move_each_other(trial: Normalising) -> None:
     Usually a mean or std is taken over the wrong axis.
     """
     relevant(not is_ragged(trial.case) and len(trial.case.groups) > 1)
-    slack, rest = trial.once(_oracle)[1], slice(len(trial.case.groups[0]), None)
+    _, slack = trial.once(_expected)
+    rest = slice(len(trial.case.groups[0]), None)
     changed = trial.answer.first_group_changed or []
     summary = "other groups' advantages moved with the first group's rewards"
-    _compare(changed[rest], trial.answer.plain[rest], slack[rest], summary)
+    _require_close(changed[rest], trial.answer.plain[rest], slack[rest], summary)
 
 
-@law("advantages.labels", GROUPS, unless=_unless("groups", "by-position", "groups are declared by position"))
+@law("advantages.labels", GROUPS, unless=_GROUPED_BY_ID)
 def test_row_order_and_labels_do_not_matter(trial: Normalising) -> None:
     """By id, neither the order of the rows nor the choice of labels matters.
 
@@ -117,12 +127,13 @@ def test_row_order_and_labels_do_not_matter(trial: Normalising) -> None:
     Usually a reshape assumes that each group's rows are adjacent.
     """
     relevant(not is_ragged(trial.case) and len(trial.case.groups) > 1)
-    slack = [2 * room for room in trial.once(_oracle)[1]]
+    _, slack_of_one_run = trial.once(_expected)
+    slack = [2 * room for room in slack_of_one_run]
     summary = "the advantages changed when the rows were reordered and relabelled"
-    _compare(trial.answer.reordered or [], trial.answer.plain, slack, summary)
+    _require_close(trial.answer.reordered or [], trial.answer.plain, slack, summary)
 
 
-@law("advantages.ragged", GROUPS, unless=_unless("sizes", "equal", "groups are declared to be of one size"))
+@law("advantages.ragged", GROUPS, unless=_ANY_SIZES)
 def test_unequal_groups_are_right_or_refused(trial: Normalising) -> None:
     """Groups of unequal size are right or refused.
 
@@ -131,9 +142,9 @@ def test_unequal_groups_are_right_or_refused(trial: Normalising) -> None:
     Usually a fallback reshape hides the mismatch.
     """
     relevant(is_ragged(trial.case))
-    exact, slack = trial.once(_oracle)
+    exact, slack = trial.once(_expected)
     if not trial.declined():
-        _compare(trial.answer.plain, exact, slack, "unequal groups were accepted and got wrong advantages")
+        _require_close(trial.answer.plain, exact, slack, "unequal groups were accepted and got wrong advantages")
 
 
 @law("advantages.finite", GROUPS, should=True)
@@ -148,17 +159,20 @@ def test_one_bad_sample_spoils_no_other(trial: Normalising) -> None:
     if trial.declined():
         return
     rewards = [reward for group in trial.case.groups for reward in group]
-    got = [own for reward, own in zip(rewards, trial.answer.plain, strict=True) if not isinstance(reward, str)]
+    got = [
+        advantage for reward, advantage in zip(rewards, trial.answer.plain, strict=True) if not isinstance(reward, str)
+    ]
     if not all(map(math.isfinite, got)):
         expected = "a finite advantage for every sample that has a reward"
-        summary, is_finite = "a sample with a good reward got no finite advantage", list(map(math.isfinite, got))
+        summary = "a sample with a good reward got no finite advantage"
+        is_finite = list(map(math.isfinite, got))
         raise Violation(summary, kind="not-finite", expected=expected, got=got, evidence=is_finite)
     groups = _known_rewards(trial.case)
     if not is_ragged(trial.case) and min(map(len, groups)) > 1:
-        exact, slack = _formula(groups, trial.declared)
+        exact, slack = _advantages_and_slack(groups, trial.declared)
         # To give a spoiled group no advantage at all is fair too.
-        exact = [0.0 if own == 0 else right for own, right in zip(got, exact, strict=True)]
-        _compare(got, exact, slack, "a missing reward moved the other samples' advantages")
+        exact = [0.0 if advantage == 0 else right for advantage, right in zip(got, exact, strict=True)]
+        _require_close(got, exact, slack, "a missing reward moved the other samples' advantages")
 
 
 @law("advantages.constant-group", GROUPS, should=True, unless=_rewards_equal_groups)
@@ -171,12 +185,11 @@ def test_equal_rewards_give_about_zero(trial: Normalising) -> None:
     """
     case = trial.case
     relevant(not (is_degenerate(case) or is_ragged(case)) and all(len(set(group)) == 1 for group in case.groups))
-    # A declared formula may measure a group against the rest of the rollout.
-    relevant(
-        not (
-            trial.declared.objective_file.advantages
-            and any(abs(value) > _ABOUT_ZERO for value in trial.once(_oracle)[0])
-        )
-    )
+    if trial.declared.objective_file.advantages:
+        # A declared formula may measure a group against the rest of the rollout.
+        exact, _ = trial.once(_expected)
+        relevant(all(abs(value) <= _ABOUT_ZERO for value in exact))
     got = trial.answer.plain
-    _compare(got, [0.0] * len(got), [_ABOUT_ZERO] * len(got), "equal rewards gave advantages that are not about zero")
+    _require_close(
+        got, [0.0] * len(got), [_ABOUT_ZERO] * len(got), "equal rewards gave advantages that are not about zero"
+    )

@@ -1,4 +1,7 @@
-"""Text embeddings to a micro-batch."""
+"""The laws of the `conditioning` contract, in which a trainer batches text embeddings for a diffusion model.
+
+Collating pads the texts of several samples to one length. Expanding is a cheaper path that repeats one sample's text.
+"""
 
 from __future__ import annotations
 
@@ -33,8 +36,8 @@ def _shapes_cannot_mix(declared: Declared) -> str | None:
     return None if diffusion(name).flat_latents else f"in {name}, latents of different shapes do not stack"
 
 
-def _judge(seen: Seen, forward: Forward, comparisons: list[Comparison], summary: str) -> Remark:
-    """`comparisons` has one for each row. The worst is told first."""
+def _flag_wrong_rows(seen: Seen, forward: Forward, comparisons: list[Comparison], summary: str) -> Remark:
+    """Flags each row of a forward whose comparison does not hold, starting with the worst."""
     relevant(comparisons)
     wrong = [(row, comparison) for row, comparison in enumerate(comparisons) if not comparison.holds]
     for row, comparison in sorted(wrong, key=lambda judged: -judged[1].share):
@@ -42,10 +45,9 @@ def _judge(seen: Seen, forward: Forward, comparisons: list[Comparison], summary:
         picture = masks(family.texts_in(forward.inputs), [sample.positive for sample in samples_in(seen, forward)])
         right_mask_matters = picture.got == picture.expected and not all(map(all, picture.got))
         violation = comparison.violation(summary, family.library_fault() if right_mask_matters else "", [picture])
-        violation.about, violation.place = (
-            forward.path,
-            ([other is forward for other in seen.forwards].index(True), row),
-        )
+        violation.about = forward.path
+        forward_number = next(number for number, candidate in enumerate(seen.forwards) if candidate is forward)
+        violation.place = forward_number, row
         flag(violation)
     return worst(comparisons).remark()
 
@@ -53,8 +55,13 @@ def _judge(seen: Seen, forward: Forward, comparisons: list[Comparison], summary:
 def _each_row_equals_itself_alone(seen: Seen, summary: str) -> Remark:
     relevant(seen.forwards)
     return closest(
-        _judge(seen, own, [compare_alone(seen, own, row) for row in range(len(own.rows))], f"{summary} ({own.path})")
-        for own in seen.forwards
+        _flag_wrong_rows(
+            seen,
+            forward,
+            [compare_alone(seen, forward, row) for row in range(len(forward.rows))],
+            f"{summary} ({forward.path})",
+        )
+        for forward in seen.forwards
     )
 
 
@@ -66,11 +73,12 @@ def test_collated_rows_keep_their_values_and_masks(trial: Trial[ConditioningCase
 
     Usually the mask is built from the tensor's width and not from the text's length, or is off by one.
     """
-    family, own, by_path = trial.answer
+    family, texts, by_path = trial.answer
     collated = diffusion(family).texts_in(by_path["collate"])
-    check_rows(collated, own)
-    longest, width = max(text.length for text in own), collated.embeds.shape[1]
-    if width not in (longest, max(len(text.embeds) for text in own)):
+    check_rows(collated, texts)
+    longest = max(text.length for text in texts)
+    width = collated.embeds.shape[1]
+    if width not in (longest, max(len(text.embeds) for text in texts)):
         raise Violation("the batch is not padded to its longest text", kind="width", expected=longest, got=width)
 
 
@@ -83,23 +91,23 @@ def test_expanding_builds_what_collating_copies_builds(trial: Trial[Conditioning
     Usually the cheap path skips the trimming and the mask of an embedding that came padded.
     """
     relevant(len(trial.case.texts) == 1)
-    family, own, by_path = trial.answer
+    family, texts, by_path = trial.answer
     expanded, collated = (diffusion(family).texts_in(by_path[path]) for path in ("expand", "collate"))
     width, collated_width = expanded.embeds.shape[1], collated.embeds.shape[1]
     with part(amend=lambda violation: setattr(violation, "about", "expand")):
-        check_rows(expanded, own)
+        check_rows(expanded, texts)
         # A path that trims the padding and one that masks it build the same tokens.
-        if width not in (own[0].length, collated_width):
+        if width not in (texts[0].length, collated_width):
             summary = "expanding pads to another width than collating"
             raise Violation(summary, kind="width", expected=collated_width, got=width)
 
 
-def _same_inputs(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+def _same_inputs(inputs: Mapping[str, Any], other_inputs: Mapping[str, Any]) -> bool:
     def same(name: str) -> bool:
-        is_tensor = isinstance(one[name], torch.Tensor)
-        return identical(other[name], one[name]) if is_tensor else bool(one[name] == other[name])
+        is_tensor = isinstance(inputs[name], torch.Tensor)
+        return identical(other_inputs[name], inputs[name]) if is_tensor else bool(inputs[name] == other_inputs[name])
 
-    return one.keys() == other.keys() and all(map(same, one))
+    return inputs.keys() == other_inputs.keys() and all(map(same, inputs))
 
 
 @law("conditioning.same-forward", FORWARDS, unless=_no_expand, presupposes=["conditioning.expand"])
@@ -113,11 +121,11 @@ def test_both_paths_give_the_same_forward(trial: Forwarding) -> Remark:
     relevant(len(trial.case.texts) == 1)
     seen = trial.answer
     collated, expanded = seen.forwards[:2]
-    comparisons = [compare_alone(seen, expanded, row, against=other) for row, other in enumerate(collated.output)]
+    comparisons = [compare_alone(seen, expanded, row, against=output) for row, output in enumerate(collated.output)]
     if _same_inputs(collated.inputs, expanded.inputs) and worst(comparisons).error > 0:
         summary = "identical inputs gave different forwards"
         flag(Violation(summary, kind="not-repeatable", expected=0, got=f"{worst(comparisons).error:.2g}"))
-    return _judge(seen, expanded, comparisons, "the forward differs between the two paths")
+    return _flag_wrong_rows(seen, expanded, comparisons, "the forward differs between the two paths")
 
 
 @law("conditioning.padding", FORWARDS, IN_THE_LOOP, presupposes=["conditioning.collate", "conditioning.expand"])
@@ -145,7 +153,7 @@ def test_a_forward_does_not_depend_on_the_batch_size(trial: Forwarding) -> Remar
     together, alone = seen.forwards[0], seen.forwards[-1]
     relevant(alone.path == LAST_ROW_ALONE)
     comparison = compare_alone(seen, together, -1, against=alone.output[0])
-    return _judge(seen, together, [comparison], "the last pair's forward changes when it is batched")
+    return _flag_wrong_rows(seen, together, [comparison], "the last pair's forward changes when it is batched")
 
 
 @law("conditioning.mixed-shapes", FORWARDS, should=True, unless=_shapes_cannot_mix)

@@ -1,4 +1,7 @@
-"""Rollouts to train pairs."""
+"""The laws of the `flatten` contract, in which a trainer turns diffusion rollouts into train pairs.
+
+A pair is one denoising step of one sample, with all that the loss needs for it.
+"""
 
 from __future__ import annotations
 
@@ -23,15 +26,17 @@ def _is_valid(trial: Flattening) -> bool:
     return not (oracle.malformed(*batch) or oracle.forbidden(*batch, trial.policy(Flatten)))
 
 
-def _inputs(trial: Flattening) -> list[Rollout]:
+def _rollouts(trial: Flattening) -> list[Rollout]:
     return rollouts(trial.case)
 
 
 def _identities(trial: Flattening) -> list[tuple[int, int]]:
+    """Returns the sample and step of each pair, which the probe has encoded in its values."""
     return [identify(pair) for pair in trial.answer.pairs]
 
 
-def _on_a_shared_schedule(trial: Flattening) -> list[tuple[int, int]]:
+def _pairs_on_a_shared_schedule(trial: Flattening) -> list[tuple[int, int]]:
+    """Returns `_identities`. A case is irrelevant unless it is valid and all its samples have one schedule."""
     relevant(trial.once(_is_valid) and trial.case.differs == "nothing")
     if not trial.case.stored_sigmas and trial.policy(Sigmas).absent == "refuse":
         relevant(not trial.declined())
@@ -39,12 +44,13 @@ def _on_a_shared_schedule(trial: Flattening) -> list[tuple[int, int]]:
 
 
 def _with_sources(trial: Flattening) -> Iterator[tuple[Pair, Rollout, int, str]]:
+    """Yields each pair with the rollout and the step that it comes from, and a name for it in messages."""
     relevant(trial.answer.pairs)
     for pair, (sample, step) in zip(trial.answer.pairs, trial.once(_identities), strict=True):
         if not (0 <= sample < len(trial.case.selections) and 0 <= step < trial.case.timesteps):
             flag(Violation("a pair holds values that belong to no step of any sample", kind="strange-values"))
             continue
-        yield pair, trial.once(_inputs)[sample], step, f"the pair of sample {sample}, step {step}"
+        yield pair, trial.once(_rollouts)[sample], step, f"the pair of sample {sample}, step {step}"
 
 
 @law("flatten.complete", PAIRS)
@@ -55,7 +61,7 @@ def test_every_selected_step_gives_one_pair(trial: Flattening) -> None:
 
     Usually a slice is off by one, or all samples are assumed to select the same steps.
     """
-    got = _on_a_shared_schedule(trial)
+    got = _pairs_on_a_shared_schedule(trial)
     expected = oracle.pairs(trial.case.selections, trial.case.timesteps)
     if sorted(got) != sorted(expected):
         summary = "the pairs are not the selected steps"
@@ -70,7 +76,7 @@ def test_pairs_are_sample_major(trial: Flattening) -> None:
 
     Usually the loops over samples and steps are swapped, or the pairs are sorted by sample index.
     """
-    samples = [sample for sample, _ in _on_a_shared_schedule(trial)]
+    samples = [sample for sample, _ in _pairs_on_a_shared_schedule(trial)]
     relevant(len(set(samples)) > 1)
     if samples != sorted(samples):
         raise Violation(
@@ -86,7 +92,7 @@ def test_a_pair_holds_its_own_step(trial: Flattening) -> None:
 
     Usually one field is indexed by the place in the selection and not by the step, or is cast down.
     """
-    _on_a_shared_schedule(trial)
+    _pairs_on_a_shared_schedule(trial)
     for pair, rollout, step, name in _with_sources(trial):
         fields: list[tuple[str, str, torch.Tensor | float | None, torch.Tensor | None]] = [
             ("latent", "latent", pair.latent, rollout.latents[step]),
@@ -98,19 +104,22 @@ def test_a_pair_holds_its_own_step(trial: Flattening) -> None:
         ]
         for kind, field, got, expected in fields:
             if not identical(got, expected):
-                summary, right, seen = f"{name} has a wrong {field}", _told(field, expected), _told(field, got)
+                summary = f"{name} has a wrong {field}"
+                right, seen = _described(field, expected), _described(field, got)
                 flag(Violation(summary, kind=kind, expected=right, got=seen, evidence=(step, got)))
 
 
-def _told(field: str, value: torch.Tensor | float | None) -> str:
+def _described(field: str, value: torch.Tensor | float | None) -> str:
+    """Gives a field's first values, and the sample and step that they belong to."""
     if value is None:
         return "none"
-    values = torch.as_tensor(value).flatten()[:2].tolist()
+    numbers = ", ".join(f"{number:.8g}" for number in torch.as_tensor(value).flatten()[:2].tolist())
     sample, step = origin(value)
-    whose = {"timestep": "", "conditioning": f", as of sample {sample}"}.get(
-        field.split()[-1], f", as of sample {sample} at {step}"
-    )
-    return ", ".join(f"{number:.8g}" for number in values) + whose
+    if field == "timestep":
+        return numbers
+    if field.endswith("conditioning"):
+        return f"{numbers}, as of sample {sample}"
+    return f"{numbers}, as of sample {sample} at {step}"
 
 
 @law("flatten.advantage", PAIRS)
@@ -121,13 +130,13 @@ def test_a_pair_carries_the_advantage_of_its_sample(trial: Flattening) -> None:
 
     Usually two lists of floats are swapped in a call.
     """
-    _on_a_shared_schedule(trial)
+    _pairs_on_a_shared_schedule(trial)
     for pair, rollout, _, name in _with_sources(trial):
         got, expected = (float(pair.advantage), float(pair.reward)), (rollout.advantage, rollout.reward)
         if got != expected:
-            told = "advantage {:g}, raw reward {:g}".format
+            described = "advantage {:g}, raw reward {:g}".format
             summary = f"{name} has a wrong advantage or reward"
-            flag(Violation(summary, kind="advantage", expected=told(*expected), got=told(*got), evidence=got))
+            flag(Violation(summary, kind="advantage", expected=described(*expected), got=described(*got), evidence=got))
 
 
 @law("flatten.scheduler", PAIRS)
@@ -138,8 +147,8 @@ def test_the_payload_carries_the_shared_schedule(trial: Flattening) -> None:
 
     Usually the sigmas are dropped, or rebuilt from the timesteps.
     """
-    _on_a_shared_schedule(trial)
-    first = trial.once(_inputs)[0]
+    _pairs_on_a_shared_schedule(trial)
+    first = trial.once(_rollouts)[0]
     for table in ("timesteps", "sigmas") if trial.policy(Sigmas).source == "stored" else ("timesteps",):
         got, expected = getattr(trial.answer, table), getattr(first, table)
         if not identical(got, expected):
@@ -161,22 +170,24 @@ def test_mixed_schedules_are_right_or_refused(trial: Flattening) -> None:
     relevant(trial.once(_is_valid) and trial.case.differs != "nothing")
     if trial.declined():
         return
-    payload, pairs = trial.answer, trial.once(_identities)
-    if sorted(pairs) != sorted(selected := oracle.pairs(trial.case.selections, trial.case.timesteps)):
+    payload = trial.answer
+    pairs = trial.once(_identities)
+    selected = oracle.pairs(trial.case.selections, trial.case.timesteps)
+    if sorted(pairs) != sorted(selected):
         summary = "mixed schedules were accepted, and the pairs are not the selected steps"
         flag(Violation(summary, kind="steps", expected=f"a refusal, or (sample, step) {selected}", got=pairs))
     for pair, rollout, step, name in _with_sources(trial):
         got = None if pair.sigmas is None else [float(sigma) for sigma in pair.sigmas]
         if got is None and payload.timesteps is not None and pair.timestep in payload.timesteps.tolist():
-            at = payload.timesteps.tolist().index(pair.timestep)
-            got = _sigmas(trial, payload.timesteps, payload.sigmas)[at : at + 2]
-        own = _sigmas(trial, rollout.timesteps, rollout.sigmas)[step : step + 2]
-        if got is None or not torch.allclose(torch.tensor(got), torch.tensor(own), rtol=1e-6):
-            told = "σ {:.4g}, σ′ {:.4g}".format
+            index = payload.timesteps.tolist().index(pair.timestep)
+            got = _sigmas(trial, payload.timesteps, payload.sigmas)[index : index + 2]
+        right = _sigmas(trial, rollout.timesteps, rollout.sigmas)[step : step + 2]
+        if got is None or not torch.allclose(torch.tensor(got), torch.tensor(right), rtol=1e-6):
+            described = "σ {:.4g}, σ′ {:.4g}".format
             summary = f"mixed schedules were accepted, and {name} has lost its own σ and σ′"
-            expected = f"a refusal, or {told(*own)}"
-            seen = told(*got) if got else "a timestep that is not in the payload's table"
-            flag(Violation(summary, kind="lost-sigmas", expected=expected, got=seen, evidence=(own, got)))
+            expected = f"a refusal, or {described(*right)}"
+            seen = described(*got) if got else "a timestep that is not in the payload's table"
+            flag(Violation(summary, kind="lost-sigmas", expected=expected, got=seen, evidence=(right, got)))
 
 
 @law("flatten.guards", PAIRS)

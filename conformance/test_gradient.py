@@ -1,8 +1,8 @@
-"""The trainer's own training loop."""
+"""The laws of the `gradient` contract, which run a diffusion trainer's own training loop on a tiny model."""
 
 from trainconform.conformance.judging import drops
 from trainconform.conformance.judging.expected import closest
-from trainconform.conformance.judging.pairs import expected_steps, require_same
+from trainconform.conformance.judging.loop_pairs import expected_steps, require_same_gradients
 from trainconform.contract.cases.loops import TrainCase
 from trainconform.contract.policies import Gradient
 from trainconform.fixtures.probes.gradient import CROSSED, EDGES, GUIDED, LOOP, UNEVEN, Runs
@@ -12,8 +12,8 @@ from trainconform.fixtures.sweeps.trial import Remark, Trial, Violation, relevan
 Training = Trial[TrainCase, Runs]
 
 
-def _each_step_is_the_oracles(trial: Training, otherwise: str = "the gradient is not the oracle's") -> Remark:
-    return closest(expected.require(otherwise) for expected in expected_steps(trial.answer.asked, trial.declared))
+def _each_step_is_the_oracles(trial: Training, summary: str = "the gradient is not the oracle's") -> Remark:
+    return closest(expected.require(summary) for expected in expected_steps(trial.answer.asked, trial.declared))
 
 
 @law("gradient.oracle", LOOP, presupposes=["flatten.alignment", "conditioning.padding", "sde.log-prob"])
@@ -40,7 +40,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batch_size(trial: Training) -
     split, whole = trial.answer.asked, trial.answer.whole
     assert whole is not None
     summary = "the gradient differs from that of the whole step in one micro-batch"
-    return require_same(split, whole, trial.declared, summary)
+    return require_same_gradients(split, whole, trial.declared, summary)
 
 
 @law("gradient.steps", LOOP, narrows="gradient.oracle")
@@ -63,18 +63,19 @@ def test_pairs_that_fill_no_step_are_not_lost_in_silence(trial: Training) -> Non
 
     Usually the step size is floored, and the remainder is never looked at.
     """
-    relevant(remainder := trial.case.pairs % trial.case.steps)
+    remainder = trial.case.pairs % trial.case.steps
+    relevant(remainder)
     if trial.declined():
         return
     trained = {pair for step in trial.answer.asked.steps for pair in step.members}
     lost = sorted(set(range(trial.case.pairs)) - trained)
-    heard = drops.announcements(trial.warnings, usual=trial.answer.usual_warnings)
-    if lost and not drops.is_announced(len(lost), heard, remainder=remainder):
+    announced = drops.announcements(trial.warnings, usual=trial.answer.usual_warnings)
+    if lost and not drops.is_announced(len(lost), announced, remainder=remainder):
         raise Violation(
             "pairs were dropped in silence",
             kind="silent-drop",
             expected="a refusal, or a warning that says what is dropped",
-            got=f"pairs {lost} unused, and {drops.told(trial.warnings)}",
+            got=f"pairs {lost} unused, and {drops.describe_warnings(trial.warnings)}",
             evidence=lost,
         )
 
@@ -88,9 +89,8 @@ def test_ratios_and_advantages_are_clipped(trial: Training) -> Remark:
     Usually min stands for max, or one side of a clamp is missing.
     """
     case = trial.case
-    relevant(
-        any(abs(s.ratio - 1) > 0.75 * case.clip_range or abs(s.advantage) > case.advantage_limit for s in case.samples)
-    )
+    nears_the_clip = any(abs(sample.ratio - 1) > 0.75 * case.clip_range for sample in case.samples)
+    relevant(nears_the_clip or any(abs(sample.advantage) > case.advantage_limit for sample in case.samples))
     return trial.once(_each_step_is_the_oracles)
 
 
@@ -114,11 +114,9 @@ def test_samples_are_not_told_apart_by_index_alone(trial: Training) -> Remark | 
     Usually a cheap path takes equal indices to mean one sample.
     """
     relevant(trial.case.indices != "distinct" and len(trial.case.samples) > 1)
-    return (
-        None
-        if trial.declined()
-        else _each_step_is_the_oracles(trial, "samples that share an index get a wrong gradient")
-    )
+    if trial.declined():
+        return None
+    return _each_step_is_the_oracles(trial, "samples that share an index get a wrong gradient")
 
 
 @law("gradient.bf16", EDGES, presupposes=["gradient.oracle"])

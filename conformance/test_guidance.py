@@ -1,10 +1,13 @@
-"""Classifier-free guidance."""
+"""The laws of the `guidance` contract, in which a trainer combines the outputs for a positive and a negative text.
+
+A joint batch runs both sides in one forward, and split guidance runs them in two.
+"""
 
 from __future__ import annotations
 
 from trainconform.conformance.judging import tolerance
 from trainconform.conformance.judging.expected import closest
-from trainconform.conformance.judging.pairs import expected_steps, require_same
+from trainconform.conformance.judging.loop_pairs import expected_steps, require_same_gradients
 from trainconform.conformance.judging.rows import check_rows, samples_in
 from trainconform.contract.cases.diffusion import CombineCase
 from trainconform.contract.cases.loops import TrainCase
@@ -37,7 +40,8 @@ def test_guidance_follows_the_formula(trial: Trial[CombineCase, torch.Tensor]) -
 
     Usually the sides are swapped, the wrong scale wins, or the norm is taken along another axis.
     """
-    case, (positive, negative) = trial.case, sides(trial.case)
+    case = trial.case
+    positive, negative = sides(case)
     relevant(not case.cancels)
     settings = case.guidance_scale, case.true_cfg_scale, trial.policy(Guidance)
     exact = oracle.combine(positive.double(), negative.double(), *settings)
@@ -56,7 +60,8 @@ def test_a_joint_batch_holds_one_side_then_the_other(trial: Looping) -> None:
     Usually the rows are interleaved, or one side's mask is used for both.
     """
     relevant(_is_joint(trial))
-    seen, order = trial.answer.asked, trial.policy(Guidance).joint_order
+    seen = trial.answer.asked
+    order = trial.policy(Guidance).joint_order
     relevant(seen.forwards)
 
     def name_the_order(violation: Violation) -> None:
@@ -70,8 +75,11 @@ def test_a_joint_batch_holds_one_side_then_the_other(trial: Looping) -> None:
             summary = "the model was not given both sides as one batch"
             flag(Violation(summary, kind="not-joint", expected=expected, got=f"pairs {pairs}", evidence=pairs))
             continue
-        own = samples_in(seen, forward)[: len(half)]
-        by_side = {"pos": [r.positive for r in own], "neg": [r.negative for r in own if r.negative]}
+        samples = samples_in(seen, forward)[: len(half)]
+        by_side = {
+            "pos": [sample.positive for sample in samples],
+            "neg": [sample.negative for sample in samples if sample.negative],
+        }
         given = diffusion(seen.recipe.family).texts_in(forward.inputs)
         with part(number, amend=name_the_order):
             check_rows(given, [text for side in order.split("-") for text in by_side[side]])
@@ -93,7 +101,7 @@ def test_one_joint_forward_equals_two(trial: Looping) -> Remark:
     relevant(_is_joint(trial))
     joint, split = trial.answer
     assert split is not None
-    return require_same(joint, split, trial.declared, "joint guidance differs from split guidance")
+    return require_same_gradients(joint, split, trial.declared, "joint guidance differs from split guidance")
 
 
 @law("guidance.missing-negative", IN_THE_LOOP, should=True, presupposes=["gradient.oracle"])

@@ -1,23 +1,12 @@
-"""The user's own launch: the trainer's entry point, with the user's options, shrunk to a laptop."""
+"""The laws of the `launch` contract, which run the user's own job, with its options, shrunk to fit a laptop.
+
+Most laws have one body for language jobs and one for diffusion jobs, in `launch/language/` and `launch/diffusion/`.
+"""
 
 from __future__ import annotations
 
-from trainconform.conformance.launch import comparisons, own_laws
-from trainconform.conformance.launch.diffusion import endings as diffusion_endings
-from trainconform.conformance.launch.diffusion import laws as diffusion
+from trainconform.conformance.launch import comparisons, diffusion, language, own_laws
 from trainconform.conformance.launch.endings import death
-from trainconform.conformance.launch.language import (
-    endings,
-    gradient,
-    groups,
-    options,
-    outputs,
-    prompts,
-    resume,
-    rewards,
-    tokens,
-    update,
-)
 from trainconform.contract.cases.launch import LaunchCase
 from trainconform.contract.language_job import JobSeen
 from trainconform.contract.launches import LaunchSeen
@@ -28,7 +17,7 @@ from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.fixtures.sweeps.checks import law
 from trainconform.fixtures.sweeps.trial import Remark, Trial
 
-OfLanguage = Trial[LaunchCase, JobSeen]
+LanguageLaunched = Trial[LaunchCase, JobSeen]
 Launched = Trial[LaunchCase, LaunchSeen | JobSeen]
 
 
@@ -43,9 +32,9 @@ def test_the_launch_runs_to_its_end(trial: Launched) -> None:
     if trial.raised:
         raise death("does-not-start", "the launch does not start", "a first rollout", trial.raised)
     if isinstance(seen := trial.answer, JobSeen):
-        endings.require_an_end(seen)
+        language.endings.require_an_end(seen)
     else:
-        diffusion_endings.require_an_end(seen)
+        diffusion.endings.require_an_end(seen)
 
 
 @law("launch.same-collectives", LAUNCHES)
@@ -57,20 +46,20 @@ def test_no_rank_waits_for_another(trial: Launched) -> None:
     Usually one rank skips a micro-batch or a step on a condition that only it sees.
     """
     if isinstance(seen := trial.answer, JobSeen):
-        endings.require_no_deadlock(seen)
+        language.endings.require_no_deadlock(seen)
     else:
-        diffusion.require_no_deadlock(seen)
+        diffusion.endings.require_no_deadlock(seen)
 
 
 @law("launch.prompt", LAUNCHES, presupposes=["launch.runs"])
-def test_each_request_is_its_conversations_template(trial: OfLanguage) -> Remark:
+def test_each_request_is_its_conversations_template(trial: LanguageLaunched) -> Remark:
     """A request is the chat template of its conversation, with its images. A next turn extends the tokens of the last.
 
     The model learns on prompts that it never meets when it is served.
 
     Usually the generation prompt or an option of the template is left out, or special tokens are added twice.
     """
-    return prompts.require_prompts(trial.answer)
+    return language.prompts.require_prompts(trial.answer)
 
 
 @law("launch.groups", LAUNCHES, presupposes=["launch.runs", "launch.prompt"])
@@ -82,9 +71,9 @@ def test_each_prompt_gets_its_group_with_distinct_noise(trial: Launched) -> Rema
     Usually the seed leaves out the group, the rollout or the rank, or the data source does not move on.
     """
     if isinstance(seen := trial.answer, JobSeen):
-        groups.require_groups(seen)
+        language.groups.require_groups(seen)
         return None
-    return diffusion.require_groups(seen)
+    return diffusion.groups.require_groups(seen)
 
 
 @law("launch.options", LAUNCHES)
@@ -95,8 +84,9 @@ def test_the_options_reach_the_code(trial: Launched) -> Remark:
 
     Usually two arguments are swapped, or an option is parsed and then never read.
     """
-    seen = trial.answer
-    return options.require_options(seen) if isinstance(seen, JobSeen) else diffusion.require_options(seen)
+    if isinstance(seen := trial.answer, JobSeen):
+        return language.options.require_options(seen)
+    return diffusion.options.require_options(seen)
 
 
 @law("launch.trains-once", LAUNCHES, presupposes=["launch.runs", "launch.groups"])
@@ -108,9 +98,9 @@ def test_each_pair_is_trained_as_often_as_the_options_say(trial: Launched) -> No
     Usually every rank takes the same shard, or a step's indices leave out its offset.
     """
     if isinstance(seen := trial.answer, JobSeen):
-        tokens.require_each_sample_once(seen)
+        language.trains_once.require_each_sample_once(seen)
     else:
-        diffusion.require_each_pair_once(seen)
+        diffusion.trains_once.require_each_sample_once(seen)
 
 
 @law("launch.rewards", LAUNCHES, presupposes=["launch.runs", "launch.prompt", "launch.groups"])
@@ -121,19 +111,20 @@ def test_each_reward_reaches_its_own_sample(trial: Launched) -> Remark:
 
     Usually rows are reordered, repeated or gathered in one list and not in another, or a group is cut the wrong way.
     """
-    seen = trial.answer
-    return rewards.require_rewards(seen) if isinstance(seen, JobSeen) else diffusion.require_rewards(seen)
+    if isinstance(seen := trial.answer, JobSeen):
+        return language.rewards.require_rewards(seen)
+    return diffusion.rewards.require_rewards(seen)
 
 
 @law("launch.same-tokens", LAUNCHES, presupposes=["launch.prompt", "launch.trains-once", "launch.rewards"])
-def test_the_gradient_falls_on_the_sampled_tokens(trial: OfLanguage) -> Remark:
+def test_the_gradient_falls_on_the_sampled_tokens(trial: LanguageLaunched) -> Remark:
     """The gradient falls on sampled tokens only, and on all of them, the end token included, unless that is declared.
 
     The model never learns to stop, or learns to write its prompt, its padding or a tool's output.
 
     Usually a mask is off by one or made from the pad id, or a completion is decoded and encoded again.
     """
-    return tokens.require_same_tokens(trial.answer)
+    return language.tokens.require_same_tokens(trial.answer)
 
 
 @law(
@@ -146,19 +137,20 @@ def test_the_first_forward_gives_the_samplers_log_prob_back(trial: Launched) -> 
 
     Usually a text is cut, padded or masked another way than in the sampler, or a timestep is scaled.
     """
-    seen = trial.answer
-    return outputs.require_on_policy(seen) if isinstance(seen, JobSeen) else diffusion.require_first_ratios(seen)
+    if isinstance(seen := trial.answer, JobSeen):
+        return language.on_policy.require_on_policy(seen)
+    return diffusion.on_policy.require_on_policy(seen)
 
 
 @law("launch.reference", LAUNCHES, presupposes=["launch.on-policy", "launch.same-tokens", "launch.update"])
-def test_the_reference_stays_the_first_model(trial: OfLanguage) -> Remark:
+def test_the_reference_stays_the_first_model(trial: LanguageLaunched) -> Remark:
     """What the KL term is measured against stays the model that the job began with, unless an option moves it.
 
     The KL term holds nothing back, or pulls the model towards one that it never was.
 
     Usually the reference shares its weights or its adapter with the policy, or lacks the adapter that it began with.
     """
-    return outputs.require_the_reference(trial.answer)
+    return language.reference.require_the_reference(trial.answer)
 
 
 @law("launch.update", LAUNCHES, presupposes=["launch.runs"])
@@ -169,16 +161,23 @@ def test_a_step_takes_the_sum_of_its_backward_passes(trial: Launched) -> Remark:
 
     Usually the gradient is cleared or clipped in the wrong place, or the schedule steps with each micro-batch.
     """
-    seen = trial.answer
-    return update.require_updates(seen) if isinstance(seen, JobSeen) else diffusion.require_updates(seen)
+    if isinstance(seen := trial.answer, JobSeen):
+        return language.update.require_updates(seen)
+    return diffusion.update.require_updates(seen)
 
 
 @law(
     "launch.gradient",
     LAUNCHES,
     presupposes=[
-        *("launch.options", "launch.groups", "launch.on-policy", "launch.trains-once"),
-        *("launch.same-tokens", "launch.rewards", "launch.reference", "launch.update"),
+        "launch.options",
+        "launch.groups",
+        "launch.on-policy",
+        "launch.trains-once",
+        "launch.same-tokens",
+        "launch.rewards",
+        "launch.reference",
+        "launch.update",
     ],
 )
 def test_each_steps_gradient_is_the_oracles(trial: Launched) -> Remark:
@@ -188,8 +187,9 @@ def test_each_steps_gradient_is_the_oracles(trial: Launched) -> Remark:
 
     Usually a term has the wrong sign or divisor, or a reward, an advantage or a gradient is not the one that was meant.
     """
-    seen = trial.answer
-    return gradient.require_gradients(seen) if isinstance(seen, JobSeen) else diffusion.require_gradients(seen)
+    if isinstance(seen := trial.answer, JobSeen):
+        return language.gradient.require_gradients(seen)
+    return diffusion.gradient.require_gradients(seen)
 
 
 @law("launch.weight-sync", LAUNCHES, presupposes=["launch.options", "launch.prompt", "launch.update"])
@@ -201,9 +201,9 @@ def test_the_engine_holds_the_trainers_weights(trial: Launched) -> None:
     Usually a name is not the engine's, the last bucket is never sent, or LoRA is merged without its scale.
     """
     if isinstance(seen := trial.answer, JobSeen):
-        outputs.require_the_trainers_weights(seen)
+        language.weight_sync.require_synced_weights(seen)
     else:
-        diffusion.require_synced_weights(seen)
+        diffusion.weight_sync.require_synced_weights(seen)
 
 
 def _cannot_resume(declared: Declared) -> str | None:
@@ -224,8 +224,8 @@ def test_a_resumed_launch_goes_on_as_if_it_had_not_stopped(trial: Launched) -> R
     Usually the rollout's number, the data source's place or the optimizer's state is not saved, or not loaded.
     """
     if isinstance(seen := trial.answer, JobSeen):
-        return resume.require_resuming(seen)
-    return diffusion.require_resuming(seen)
+        return language.resume.require_resuming(seen)
+    return diffusion.resume.require_resuming(seen)
 
 
 @law(

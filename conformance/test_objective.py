@@ -1,12 +1,12 @@
-"""The whole objective of a language-model trainer, from the rewards to the optimizer."""
+"""The laws of the `objective` contract, which judge a language model's gradients from the rewards up."""
 
 from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from trainconform.conformance.judging.batch import Batch
+from trainconform.conformance.judging.actor_critic import require_actor, require_critic
+from trainconform.conformance.judging.batch import GenerationBatch
 from trainconform.conformance.judging.sequences import require_steps
-from trainconform.conformance.judging.update import require_actor, require_critic
 from trainconform.contract.cases.objective import ObjectiveCase
 from trainconform.contract.formulas import POLICY
 from trainconform.contract.observation import Update
@@ -16,27 +16,31 @@ from trainconform.fixtures.sweeps.checks import law
 from trainconform.fixtures.sweeps.trial import Remark, Trial, Violation, holds, part, relevant
 
 Training = Trial[ObjectiveCase, Update]
-_PLAIN = ["objective.on-policy", "objective.clipping"]
-_ALONE = ("masked", "kl", "entropy", "corrections", "estimators", "rows", "second-batch", "layouts")
+_BASIC_LAWS = ["objective.on-policy", "objective.clipping"]
+_SINGLE_OPTION_LAWS = ("masked", "kl", "entropy", "corrections", "estimators", "rows", "second-batch", "layouts")
 
 
-def _batch(trial: Training) -> Batch:
-    """A declared policy term stands for PPO, and declared advantages for GRPO's.
+def _batch(trial: Training) -> GenerationBatch:
+    """Returns what the oracle fixes for the batch, under the declared formulas that the trainer follows.
 
-    The trainer's other surrogates and estimators may share the changed code or not, so they may follow either formula.
+    A declared policy term stands for PPO, and declared advantages for GRPO's. The trainer's other surrogates and
+    estimators may share the changed code or not, so they pass with the declared formula or without it.
     """
-    own, update = trial.declared.objective_file, trial.answer
-    policy_term = own.of_tokens.terms.get(POLICY) if update.recipe.surrogate != "ppo" else None
-    advantages = own.of_tokens.advantages if update.recipe.estimator != "grpo" else None
+    objective_file = trial.declared.objective_file
+    update = trial.answer
+    policy_term = objective_file.of_tokens.terms.get(POLICY) if update.recipe.surrogate != "ppo" else None
+    advantages = objective_file.of_tokens.advantages if update.recipe.estimator != "grpo" else None
     if policy_term or advantages:
         for left_out in dict.fromkeys(product([policy_term, None], [advantages, None])):
-            batch = Batch(update, replace(trial.declared, objective_file=own.without(*left_out)))
+            batch = GenerationBatch(update, replace(trial.declared, objective_file=objective_file.without(*left_out)))
             if holds(partial(require_actor, batch, "")):
                 return batch
-    return Batch(update, replace(trial.declared, objective_file=own.without(policy_term, advantages)))
+    return GenerationBatch(
+        update, replace(trial.declared, objective_file=objective_file.without(policy_term, advantages))
+    )
 
 
-def _actor(trial: Training, summary: str) -> Remark:
+def _require_actor(trial: Training, summary: str) -> Remark:
     return require_actor(_batch(trial), summary)
 
 
@@ -60,7 +64,7 @@ def test_one_step_from_the_rewards_is_the_policy_gradient(trial: Training) -> Re
     Usually a rank takes the wrong slice of the gathered advantages, or the loss has a wrong divisor.
     """
     relevant(trial.case.steps == 1)
-    return _actor(trial, "on policy the gradient is not the oracle's")
+    return _require_actor(trial, "on policy the gradient is not the oracle's")
 
 
 @law("objective.clipping", probes.CLIPPING, presupposes=["objective.on-policy", "objective.steps"])
@@ -71,10 +75,10 @@ def test_the_policy_term_is_the_oracles_off_policy(trial: Training) -> Remark:
 
     Usually the bounds are swapped, or the old log-probs have other weights or another temperature than the new.
     """
-    return _actor(trial, "the gradient of the policy term is not the oracle's")
+    return _require_actor(trial, "the gradient of the policy term is not the oracle's")
 
 
-@law("objective.masked", probes.MASKED, presupposes=_PLAIN)
+@law("objective.masked", probes.MASKED, presupposes=_BASIC_LAWS)
 def test_masked_tokens_are_not_trained_on(trial: Training) -> Remark:
     """A tool's tokens and truncated completions are in neither the loss nor its count of tokens.
 
@@ -82,11 +86,11 @@ def test_masked_tokens_are_not_trained_on(trial: Training) -> Remark:
 
     Usually the mask is left to the advantages, or the tokens are counted before it is applied.
     """
-    relevant(not all(all(own.mask) for own in trial.answer.actor.samples))
-    return _actor(trial, "with masked tokens the gradient is not the oracle's")
+    relevant(not all(all(sample.mask) for sample in trial.answer.actor.samples))
+    return _require_actor(trial, "with masked tokens the gradient is not the oracle's")
 
 
-@law("objective.kl", probes.KL, presupposes=_PLAIN)
+@law("objective.kl", probes.KL, presupposes=_BASIC_LAWS)
 def test_the_kl_term_is_the_oracles(trial: Training) -> Remark:
     """The KL term is the asked estimator against the reference model, aggregated as the policy term is.
 
@@ -95,10 +99,10 @@ def test_the_kl_term_is_the_oracles(trial: Training) -> Remark:
     Usually the term is averaged within its micro-batch, or the two log-probs are swapped.
     """
     relevant(trial.case.recipe.kl_beta)
-    return _actor(trial, "with a KL term the gradient is not the oracle's")
+    return _require_actor(trial, "with a KL term the gradient is not the oracle's")
 
 
-@law("objective.entropy", probes.ENTROPY, presupposes=_PLAIN)
+@law("objective.entropy", probes.ENTROPY, presupposes=_BASIC_LAWS)
 def test_the_entropy_bonus_is_the_oracles(trial: Training) -> Remark:
     """The entropy bonus is subtracted, has a gradient, and is aggregated as declared.
 
@@ -107,13 +111,13 @@ def test_the_entropy_bonus_is_the_oracles(trial: Training) -> Remark:
     Usually the entropy is computed without a gradient, for the logs, or is averaged within its micro-batch.
     """
     relevant(trial.case.recipe.entropy_bonus)
-    remark = _actor(trial, "with an entropy bonus the gradient is not the oracle's")
+    remark = _require_actor(trial, "with an entropy bonus the gradient is not the oracle's")
     if trial.policy(Objective).entropy == "micro-batch-mean":
         return remark._replace(summary=f"lawful, but the bonus is declared to depend on the split; {remark.summary}")
     return remark
 
 
-@law("objective.corrections", probes.CORRECTIONS, presupposes=_PLAIN)
+@law("objective.corrections", probes.CORRECTIONS, presupposes=_BASIC_LAWS)
 def test_the_sampler_is_corrected_for(trial: Training) -> Remark:
     """Importance weights and masks follow the old log-probs less the sampler's, over the unmasked tokens alone.
 
@@ -122,10 +126,10 @@ def test_the_sampler_is_corrected_for(trial: Training) -> Remark:
     Usually the ratio is upside down, or a tool's tokens count in a sequence's weight.
     """
     relevant(trial.case.recipe.correction != "none" or trial.case.recipe.old_log_probs == "sampled")
-    return _actor(trial, "with a correction for the sampler the gradient is not the oracle's")
+    return _require_actor(trial, "with a correction for the sampler the gradient is not the oracle's")
 
 
-@law("objective.estimators", probes.ESTIMATORS, presupposes=_PLAIN)
+@law("objective.estimators", probes.ESTIMATORS, presupposes=_BASIC_LAWS)
 def test_other_estimators_give_the_oracles_advantages(trial: Training) -> Remark:
     """RLOO, REINFORCE++, GAE and a KL reward give the oracle's gradient. Returns pass over masked tokens.
 
@@ -134,7 +138,7 @@ def test_other_estimators_give_the_oracles_advantages(trial: Training) -> Remark
     Usually the return is reset or discounted on masked tokens, or each rank whitens its own share.
     """
     relevant(trial.case.recipe.estimator != "grpo" or trial.case.recipe.reward_kl_beta)
-    return _actor(trial, "with this estimator the gradient is not the oracle's")
+    return _require_actor(trial, "with this estimator the gradient is not the oracle's")
 
 
 @law("objective.critic", probes.CRITIC, presupposes=["objective.estimators"])
@@ -146,10 +150,10 @@ def test_the_critics_gradient_is_the_oracles(trial: Training) -> Remark:
     Usually the returns are taken after whitening, the values are one token late, or micro-batches weigh alike.
     """
     relevant(trial.case.recipe.estimator == "gae")
-    return require_critic(Batch(trial.answer, trial.declared), "the critic's gradient is not the oracle's")
+    return require_critic(GenerationBatch(trial.answer, trial.declared), "the critic's gradient is not the oracle's")
 
 
-@law("objective.rows", probes.ROWS, presupposes=_PLAIN)
+@law("objective.rows", probes.ROWS, presupposes=_BASIC_LAWS)
 def test_a_rollout_of_several_rows_counts_once(trial: Training) -> Remark:
     """A rollout of several rows counts once: in its group's baseline, in its step's size and in a mean over sequences.
 
@@ -158,10 +162,10 @@ def test_a_rollout_of_several_rows_counts_once(trial: Training) -> Remark:
     Usually rewards are reshaped into groups by position, or the loss is divided by the number of rows.
     """
     relevant("several-rows" in trial.case.options)
-    return _actor(trial, "with rollouts of several rows the gradient is not the oracle's")
+    return _require_actor(trial, "with rollouts of several rows the gradient is not the oracle's")
 
 
-@law("objective.second-batch", probes.SECOND_BATCH, presupposes=_PLAIN)
+@law("objective.second-batch", probes.SECOND_BATCH, presupposes=_BASIC_LAWS)
 def test_nothing_of_one_batch_reaches_the_next(trial: Training) -> Remark:
     """A trainer's second batch is trained as its first: on its own completions, from the weights of that moment.
 
@@ -170,10 +174,10 @@ def test_nothing_of_one_batch_reaches_the_next(trial: Training) -> Remark:
     Usually a buffer is not filled again, or the weights that are put back after the reference's forward are old.
     """
     relevant("second-batch" in trial.case.options)
-    return _actor(trial, "in a second batch the gradient is not the oracle's")
+    return _require_actor(trial, "in a second batch the gradient is not the oracle's")
 
 
-@law("objective.layouts", probes.LAYOUTS, presupposes=_PLAIN)
+@law("objective.layouts", probes.LAYOUTS, presupposes=_BASIC_LAWS)
 def test_the_gradient_is_the_same_in_every_layout(trial: Training) -> Remark:
     """Context parallelism, a token cap and dealing by length leave the gradient as it is.
 
@@ -183,10 +187,14 @@ def test_the_gradient_is_the_same_in_every_layout(trial: Training) -> Remark:
     """
     recipe = trial.case.recipe
     relevant(recipe.context_parallel > 1 or recipe.token_cap or recipe.balanced)
-    return _actor(trial, "in this layout the gradient is not the oracle's")
+    return _require_actor(trial, "in this layout the gradient is not the oracle's")
 
 
-@law("objective.features", probes.CROSSED, presupposes=[*_PLAIN, *(f"objective.{name}" for name in _ALONE)])
+@law(
+    "objective.features",
+    probes.CROSSED,
+    presupposes=[*_BASIC_LAWS, *(f"objective.{name}" for name in _SINGLE_OPTION_LAWS)],
+)
 def test_options_that_are_right_alone_are_right_together(trial: Training) -> Remark:
     """The gradient is the oracle's with every pair of the options that the trainer offers.
 
@@ -194,7 +202,7 @@ def test_options_that_are_right_alone_are_right_together(trial: Training) -> Rem
 
     Usually one loss function does not apply the weights or the aggregation that the others do.
     """
-    return _actor(trial, "with these options together the gradient is not the oracle's")
+    return _require_actor(trial, "with these options together the gradient is not the oracle's")
 
 
 @law("objective.finite", probes.TROUBLE, presupposes=["objective.steps"])
@@ -206,15 +214,15 @@ def test_extreme_ratios_and_masked_ranks_stay_finite(trial: Training) -> None:
     Usually a count of 0 is divided by, or exp is taken before the clamp or the mask.
     """
     for seen in trial.answer.trained:
-        steps, owed = [step.gradients[0] for step in seen.steps], seen.recipe.steps * seen.recipe.passes
-        finite = [bool(gradient.isfinite().all()) for gradient in steps]
-        if sum(finite) < max(owed, len(steps)):
+        owed = seen.recipe.steps * seen.recipe.passes
+        finite = [bool(step.gradients[0].isfinite().all()) for step in seen.steps]
+        if sum(finite) < max(owed, len(seen.steps)):
             with part(seen is trial.answer.actor):
                 raise Violation(
                     "a gradient is not finite, or its step was skipped",
                     kind="not-finite",
                     expected=f"{owed} finite",
-                    got=f"{sum(finite)} finite, of {len(steps)}",
+                    got=f"{sum(finite)} finite, of {len(seen.steps)}",
                     evidence=finite,
                     only_warns=trial.case.ratios == "overflowing",
                 )

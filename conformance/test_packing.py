@@ -1,13 +1,14 @@
-"""Variable-length samples to steps, ranks and micro-batches."""
+"""The laws of the `packing` contract, in which samples of different lengths go to steps, ranks and micro-batches."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 from trainconform.conformance.judging import drops
+from trainconform.conformance.judging.applicability import only_where
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.cases.samples import PackingCase
-from trainconform.contract.policies import Declared, Packing
+from trainconform.contract.policies import Packing
 from trainconform.fixtures.probes.packing import PLANS
 from trainconform.fixtures.probes.plans import Plan, Step, picture
 from trainconform.fixtures.sweeps.checks import law
@@ -16,10 +17,19 @@ from trainconform.reference import packing as oracle
 from trainconform.reference.objection import Objection
 
 Packed = Trial[PackingCase, Plan]
+_HAS_PIPELINE = only_where(Packing, lambda policy: policy.virtual_pipeline, "the trainer has no virtual pipeline")
+_ENFORCES_CAP = only_where(Packing, lambda policy: policy.cap != "unenforced", "the cap is declared unenforced")
+_REPORTS_STEP_SIZE = only_where(
+    Packing, lambda policy: policy.reports_step_size and policy.planner == "central", "the packer reports no step size"
+)
+_DROPS_TO_ALIGN = only_where(Packing, oracle.may_drop, "the packer never drops to align")
+_ALIGNS_CENTRALLY = only_where(
+    Packing, lambda policy: policy.batching == "dynamic" and policy.planner == "central", "it aligns no steps centrally"
+)
 
 
 def _steps(trial: Packed) -> Sequence[Step]:
-    """Whether a refusal or a crash was in order is for `packing.reachable` to say."""
+    """Returns the planned steps. A refusal or a crash is irrelevant here, since `packing.reachable` judges those."""
     if trial.raised or not (steps := trial.answer.steps):
         raise Irrelevant
     return steps
@@ -33,10 +43,6 @@ def _flag(trial: Packed, step: Step, kind: str, summary: str, expected: object, 
     figure = picture(trial.case, _owed(trial), f"Step {step.number}, as packed", step.ranks, step.owed)
     evidence = step.number, step.ranks, step.size
     flag(Violation(summary, kind=kind, expected=expected, got=got, evidence=evidence, figures=[figure]))
-
-
-def _unless(applies: Callable[[Packing], bool], otherwise: str) -> Callable[[Declared], str | None]:
-    return lambda declared: None if applies(declared.policy(Packing)) else otherwise
 
 
 @law("packing.equal-counts", *PLANS)
@@ -53,7 +59,7 @@ def test_every_rank_runs_as_many_micro_batches(trial: Packed) -> None:
             _flag(trial, step, "counts", "ranks run different numbers of micro-batches", expected, step.counts)
 
 
-@law("packing.aligned", *PLANS, unless=_unless(lambda p: p.virtual_pipeline, "the trainer has no virtual pipeline"))
+@law("packing.aligned", *PLANS, unless=_HAS_PIPELINE)
 def test_the_count_fits_the_virtual_pipeline(trial: Packed) -> None:
     """Under a virtual pipeline, each rank's micro-batch count is a multiple of the group size.
 
@@ -94,7 +100,7 @@ def test_every_kept_sample_is_placed_once(trial: Packed) -> None:
             expected = f"{plural(step.number, 'step')}, unless the policy is leftover = short-step"
             _flag(trial, step, "extra-step", "there is a step beyond the whole ones", expected, step.ranks)
         if step.placements > len(step.placed) or step.strangers:
-            expected = f"at most once each: samples {[s for rollout in step.owed.rollouts for s in rollout]}"
+            expected = f"at most once each: samples {[sample for rollout in step.owed.rollouts for sample in rollout]}"
             _flag(trial, step, "shares", "a sample is repeated or not of this step", expected, step.ranks)
 
 
@@ -113,7 +119,7 @@ def test_rollouts_are_kept_whole_and_in_order(trial: Packed) -> None:
             _flag(trial, step, "no-prefix", "what was kept is no prefix of whole rollouts", expected, got)
 
 
-@law("packing.cap", *PLANS, unless=_unless(lambda p: p.cap != "unenforced", "the cap is declared unenforced"))
+@law("packing.cap", *PLANS, unless=_ENFORCES_CAP)
 def test_no_micro_batch_is_over_the_cap(trial: Packed) -> None:
     """No micro-batch is over the token cap or the static size, but for an oversize sample that sits alone.
 
@@ -121,18 +127,20 @@ def test_no_micro_batch_is_over_the_cap(trial: Packed) -> None:
 
     Usually bins are balanced after their number was chosen, and their sums are not checked again.
     """
-    steps, size = _steps(trial), trial.case.micro_batch_size
-    cap, length = trial.answer.owed.cap, trial.case.lengths.__getitem__
+    steps = _steps(trial)
+    size = trial.case.micro_batch_size
+    cap = trial.answer.owed.cap
+    is_hard = trial.policy(Packing).cap == "hard"
     for step in steps:
         if size is not None:
-            if max(sizes := list(map(len, step.batches)), default=0) > size:
+            sizes = list(map(len, step.batches))
+            if max(sizes, default=0) > size:
                 _flag(trial, step, "too-large", "a micro-batch is too large", f"at most {size} samples", sizes)
         elif not step.strangers:
-            for batch in step.batches:
-                if sum(map(length, batch)) > cap and (len(batch) > 1 or trial.policy(Packing).cap == "hard"):
-                    sums = f"sums {[sum(map(length, batch)) for batch in step.batches]}"
-                    _flag(trial, step, "over-cap", "a micro-batch is over the cap", f"at most {cap} tokens", sums)
-                    break
+            sums = [sum(trial.case.lengths[sample] for sample in batch) for batch in step.batches]
+            over_cap = [batch for batch, tokens in zip(step.batches, sums, strict=True) if tokens > cap]
+            if any(is_hard or len(batch) > 1 for batch in over_cap):
+                _flag(trial, step, "over-cap", "a micro-batch is over the cap", f"at most {cap} tokens", f"sums {sums}")
 
 
 @law("packing.reachable", *PLANS)
@@ -146,7 +154,9 @@ def test_a_schedule_comes_back_where_one_exists(trial: Packed) -> None:
     owed = _owed(trial)
     if trial.raised and not owed.may_refuse:
         verb = "refused" if trial.raised.refusal else "crashed"
-        kept = ", ".join(f"the first {plural(s.keep, 'rollout')} of step {at}" for at, s in enumerate(owed.steps[:4]))
+        kept = ", ".join(
+            f"the first {plural(step.keep, 'rollout')} of step {number}" for number, step in enumerate(owed.steps[:4])
+        )
         expected = f"a schedule that keeps {kept}"
         violation = trial.unanswered(f"a schedule exists, but the trainer {verb}", expected, kind="no-answer")
         example = oracle.example(trial.case, owed, owed.steps[0], trial.policy(Packing))
@@ -179,11 +189,7 @@ def test_no_more_is_dropped_than_alignment_needs(trial: Packed) -> Remark | None
     return remark
 
 
-@law(
-    "packing.step-size",
-    *PLANS,
-    unless=_unless(lambda p: p.reports_step_size and p.planner == "central", "the packer reports no step size"),
-)
+@law("packing.step-size", *PLANS, unless=_REPORTS_STEP_SIZE)
 def test_the_step_size_counts_the_kept_rollouts(trial: Packed) -> None:
     """The step size reported for loss scaling is the number of rollouts kept.
 
@@ -198,7 +204,7 @@ def test_the_step_size_counts_the_kept_rollouts(trial: Packed) -> None:
             _flag(trial, step, "step-size", "the reported step size is not what was kept", step.kept, step.size)
 
 
-@law("packing.announces-drop", *PLANS, unless=_unless(oracle.may_drop, "the packer never drops to align"))
+@law("packing.announces-drop", *PLANS, unless=_DROPS_TO_ALIGN)
 def test_a_drop_to_align_is_announced(trial: Packed) -> None:
     """A warning appears when rollouts are dropped to align, and only then.
 
@@ -207,23 +213,20 @@ def test_a_drop_to_align_is_announced(trial: Packed) -> None:
     Usually the drop is logged at debug level, or the warning has no condition.
     """
     short = [step for step in _steps(trial) if step.kept < len(step.owed.rollouts)]
-    dropped, heard = sum(len(step.owed.rollouts) - step.kept for step in short), drops.announcements(trial.warnings)
+    dropped = sum(len(step.owed.rollouts) - step.kept for step in short)
+    announced = drops.announcements(trial.warnings)
     # Whether so many had to go is for `packing.minimal-drop` to say.
-    if short and not drops.is_announced(dropped, heard, remainder=dropped):
-        summary, expected = "rollouts were dropped in silence", "a warning that says what is dropped"
-        _flag(trial, short[0], "silent-drop", summary, expected, drops.told(trial.warnings))
+    if short and not drops.is_announced(dropped, announced, remainder=dropped):
+        summary = "rollouts were dropped in silence"
+        expected = "a warning that says what is dropped"
+        _flag(trial, short[0], "silent-drop", summary, expected, drops.describe_warnings(trial.warnings))
     # Leftover rollouts and oversize samples are other fair reasons to warn.
-    if heard and not (short or trial.answer.owed.leftover or trial.answer.owed.oversize):
+    if announced and not (short or trial.answer.owed.leftover or trial.answer.owed.oversize):
         summary = "a warning came though nothing was dropped"
-        raise Violation(summary, kind="needless-warning", expected="no warning", got=heard[0].text)
+        raise Violation(summary, kind="needless-warning", expected="no warning", got=announced[0].text)
 
 
-@law(
-    "packing.actionable-refusal",
-    *PLANS,
-    should=True,
-    unless=_unless(lambda p: p.batching == "dynamic" and p.planner == "central", "it aligns no steps centrally"),
-)
+@law("packing.actionable-refusal", *PLANS, should=True, unless=_ALIGNS_CENTRALLY)
 def test_an_unreachable_alignment_is_explained(trial: Packed) -> None:
     """An alignment that cannot be reached is a `ValueError` that gives the step, the sample count and `align`.
 
@@ -234,10 +237,14 @@ def test_an_unreachable_alignment_is_explained(trial: Packed) -> None:
     if not (raised := trial.raised):
         raise Irrelevant
     owed = _owed(trial)
-    stuck = [(at, step) for at, step in enumerate(owed.steps) if not step.keep]
+    stuck = [(number, step) for number, step in enumerate(owed.steps) if not step.keep]
     relevant(stuck and not (owed.oversize and trial.policy(Packing).cap == "hard"))
-    numbers = set(map(int, re.findall(r"\d{1,9}", raised.message)))
-    told = any({at, at + 1} & numbers and set(accumulate(map(len, step.rollouts))) & numbers for at, step in stuck)
-    if not (raised.refusal and raised.value_error and told and owed.align in numbers):
+    in_message = set(map(int, re.findall(r"\d{1,9}", raised.message)))
+    # The message may count steps from 0 or from 1, and may give the samples of any prefix of the step's rollouts.
+    names_a_step = any(
+        {number, number + 1} & in_message and set(accumulate(map(len, step.rollouts))) & in_message
+        for number, step in stuck
+    )
+    if not (raised.refusal and raised.value_error and names_a_step and owed.align in in_message):
         expected = f"a ValueError that gives step {stuck[0][0]}, its sample count, and the alignment {owed.align}"
         raise trial.unanswered("the refusal does not tell what to change", expected, kind="unexplained")

@@ -1,4 +1,7 @@
-"""The K-repeat sampler."""
+"""The laws of the `prompts` contract, which judge a K-repeat sampler.
+
+It gives each of W ranks a batch of B prompts, so that each prompt that is drawn comes k times in all.
+"""
 
 from collections import Counter
 
@@ -20,22 +23,28 @@ def _indices(batches: list[Batch]) -> list[list[int]]:
 
 
 def _drawn(trial: Drawing) -> list[list[int]]:
+    """Returns each rank's prompts. A case that the sampler must refuse is irrelevant."""
     relevant(not oracle.forbidden(trial.case, trial.policy(Prompts)))
     return _indices(trial.answer.ranks)
 
 
 def _picture(trial: Drawing, draws: Draws) -> list[Layout]:
-    case, ranks = trial.case, _indices(draws.ranks)
-    counts = Counter(prompt for own in ranks for prompt in own)
+    case = trial.case
+    ranks = _indices(draws.ranks)
+    counts = Counter(prompt for indices in ranks for prompt in indices)
 
-    def fault(prompt: int, own: list[int]) -> str | None:
+    def fault(prompt: int, indices: list[int]) -> str | None:
         if not 0 <= prompt < case.prompts:
             return "invalid"
         if counts[prompt] > case.repeats:
             return "repeated"
-        return "split" if trial.policy(Prompts).placement == "one-rank" and own.count(prompt) < counts[prompt] else None
+        return (
+            "split"
+            if trial.policy(Prompts).placement == "one-rank" and indices.count(prompt) < counts[prompt]
+            else None
+        )
 
-    return [layout("Prompts by rank", [[own] for own in ranks], fault=fault)]  # type: ignore[arg-type]
+    return [layout("Prompts by rank", [[indices] for indices in ranks], fault=fault)]  # type: ignore[arg-type]
 
 
 def _violation(trial: Drawing, kind: str, summary: str, expected: object, got: object, evidence: object) -> Violation:
@@ -56,10 +65,11 @@ def test_every_rank_gets_a_full_batch(trial: Drawing) -> None:
 
     Usually a slice runs past the end of the drawn prompts.
     """
-    ranks, case = _drawn(trial), trial.case
+    ranks = _drawn(trial)
+    case = trial.case
     sizes = [case.batch_size] * oracle.batches(case, trial.policy(Prompts))
-    in_range = all(0 <= prompt < case.prompts for own in ranks for prompt in own)
-    if not in_range or any(own.sizes != sizes for own in trial.answer.ranks):
+    in_range = all(0 <= prompt < case.prompts for indices in ranks for prompt in indices)
+    if not in_range or any(batch.sizes != sizes for batch in trial.answer.ranks):
         expected = f"{case.batch_size} indices below {case.prompts} on each rank"
         evidence = in_range, [batch.sizes for batch in trial.answer.ranks]
         raise _violation(trial, "sizes", "a rank's batch is short, long or out of range", expected, ranks, evidence)
@@ -73,9 +83,11 @@ def test_every_prompt_comes_k_times(trial: Drawing) -> None:
 
     Usually prompts are drawn with replacement, or each rank shuffles with its own seed.
     """
-    counts = tuple(Counter(prompt for own in _drawn(trial) for prompt in own).values())
-    case, policy = trial.case, trial.policy(Prompts)
-    expected, twice = (case.repeats,) * oracle.distinct_prompts(case, policy), counts.count(2 * case.repeats)
+    counts = tuple(Counter(prompt for indices in _drawn(trial) for prompt in indices).values())
+    case = trial.case
+    policy = trial.policy(Prompts)
+    expected = (case.repeats,) * oracle.distinct_prompts(case, policy)
+    twice = counts.count(2 * case.repeats)
     groups = counts.count(case.repeats) + 2 * twice
     if groups != len(expected) or sum(counts) != sum(expected) or twice > oracle.may_come_twice(case, policy):
         summary = "prompts do not come k times each"
@@ -92,12 +104,12 @@ def test_a_group_stays_on_one_rank(trial: Drawing) -> None:
     """
     relevant(trial.case.ranks > 1 and trial.case.repeats > 1)
     ranks = _drawn(trial)
-    homes = Counter(prompt for own in ranks for prompt in set(own))
-    apart = [prompt for prompt, count in homes.items() if count > 1]
-    is_cut = any(own.count(prompt) % trial.case.repeats for prompt in apart for own in ranks)
+    rank_counts = Counter(prompt for indices in ranks for prompt in set(indices))
+    apart = [prompt for prompt, count in rank_counts.items() if count > 1]
+    is_cut = any(indices.count(prompt) % trial.case.repeats for prompt in apart for indices in ranks)
     if is_cut or len(apart) > oracle.may_come_twice(trial.case, trial.policy(Prompts)):
         summary = "a prompt's group is split across ranks"
-        raise _violation(trial, "split-group", summary, "each prompt on one rank", ranks, sorted(homes.values()))
+        raise _violation(trial, "split-group", summary, "each prompt on one rank", ranks, sorted(rank_counts.values()))
 
 
 @law("prompts.deterministic", BATCHES)
@@ -124,10 +136,10 @@ def test_the_batch_changes_with_epoch_and_seed(trial: Drawing) -> None:
 
     Usually the epoch never reaches the generator's seed.
     """
-    prompts = {prompt for own in _drawn(trial) for prompt in own}
-    for changed, other in [("epoch", trial.answer.next_epoch), ("seed", trial.answer.next_seed)]:
-        relevant(other)
-        if {prompt for batch in other or [] for prompt in batch.indices} == prompts:
+    prompts = {prompt for indices in _drawn(trial) for prompt in indices}
+    for changed, other_draw in [("epoch", trial.answer.next_epoch), ("seed", trial.answer.next_seed)]:
+        relevant(other_draw)
+        if {prompt for batch in other_draw or [] for prompt in batch.indices} == prompts:
             summary = f"another {changed} gave the same prompts"
             flag(_violation(trial, f"ignores-{changed}", summary, "other prompts", sorted(prompts), ()))
 
@@ -155,6 +167,10 @@ def test_a_loader_gives_each_epoch_its_own_batch(trial: Trial[PromptsCase, Loade
     """
     direct, loaded = map(_indices, trial.answer)
     if loaded != direct:
-        picture = layout("Prompts by epoch, as loaded", [[sorted(set(own))] for own in loaded], row_label="epoch")
-        summary, whose = "the loader gave an epoch another epoch's batch", [[a == b for a in direct] for b in loaded]
-        raise Violation(summary, kind="stale-batch", expected=direct, got=loaded, evidence=whose, figures=[picture])
+        picture = layout(
+            "Prompts by epoch, as loaded", [[sorted(set(indices))] for indices in loaded], row_label="epoch"
+        )
+        summary = "the loader gave an epoch another epoch's batch"
+        # A pin records which epoch's batch each epoch got.
+        matches = [[batch == right for right in direct] for batch in loaded]
+        raise Violation(summary, kind="stale-batch", expected=direct, got=loaded, evidence=matches, figures=[picture])

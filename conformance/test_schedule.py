@@ -1,4 +1,4 @@
-"""A shard to optimizer steps and fixed-size micro-batches."""
+"""The laws of the `schedule` contract, in which a rank cuts its shard into optimizer steps and micro-batches."""
 
 from trainconform.contract.cases.pairs import ScheduleCase, ShardedScheduleCase
 from trainconform.contract.policies import Schedule
@@ -17,6 +17,7 @@ def _objection(trial: Scheduling) -> Objection | None:
 
 
 def _plan(trial: Scheduling) -> Plan:
+    """Returns the trainer's plan. A case that the trainer must refuse is irrelevant."""
     relevant(not _objection(trial))
     return trial.answer
 
@@ -83,7 +84,7 @@ def test_split_and_schedule_give_equal_counts(trial: Trial[ShardedScheduleCase, 
     Usually the split hands out the remainder, and the schedule follows each shard's length.
     """
     counts = [[len(step) for step in plan] for plan in trial.answer]
-    if any(own != counts[0] for own in counts):
+    if any(rank_counts != counts[0] for rank_counts in counts):
         rows = [[batch for step in plan for batch in step] for plan in trial.answer]
         raise Violation(
             "ranks run different numbers of micro-batches",

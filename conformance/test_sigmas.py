@@ -1,4 +1,4 @@
-"""The scheduler's table on the training side."""
+"""The laws of the `sigmas` contract, in which a trainer recovers the noise levels that its rollouts were sampled at."""
 
 import math
 from functools import partial
@@ -15,18 +15,19 @@ from trainconform.reference.objection import Objection
 Lookup = Trial[SigmasCase, Table]
 
 
-def _compare(trial: Lookup) -> None:
+def _require_the_samplers_tables(trial: Lookup) -> None:
     timesteps, sigmas = (None if table is None else table.tolist() for table in stored(trial.case))
     relevant(timesteps)
     assert timesteps is not None
-    if trial.answer[0] != timesteps:
-        flag(Violation("the timesteps were changed", kind="timesteps", expected=timesteps, got=trial.answer[0]))
+    got_timesteps, got = trial.answer
+    if got_timesteps != timesteps:
+        flag(Violation("the timesteps were changed", kind="timesteps", expected=timesteps, got=got_timesteps))
     policy = trial.policy(Sigmas)
-    got, expected = trial.answer[1], oracle.table(timesteps, sigmas, trial.case.num_train_timesteps, policy)
+    expected = oracle.table(timesteps, sigmas, trial.case.num_train_timesteps, policy)
     rounding = 0 if sigmas and policy.source == "stored" else 2 * FP32_EPS
     starts_right = len(got) >= len(expected) and all(map(partial(math.isclose, rel_tol=rounding), got, expected))
     if starts_right and got[len(expected) :] == [0] and timesteps[-1] == 0:
-        # No step reads it.
+        # No step reads that zero, so it does no harm.
         raise Violation(
             "the table ends in a second zero", kind="second-zero", expected=expected, got=got, only_warns=True
         )
@@ -43,7 +44,7 @@ def test_stored_tables_are_used_as_they_are(trial: Lookup) -> None:
     Usually the sigmas are always rebuilt from the timesteps.
     """
     relevant(trial.case.stored != "none")
-    _compare(trial)
+    _require_the_samplers_tables(trial)
 
 
 @law("sigmas.fallback", TABLES)
@@ -58,7 +59,7 @@ def test_absent_sigmas_come_from_the_timesteps(trial: Lookup) -> None:
     if trial.policy(Sigmas).absent == "refuse" and trial.case.timesteps:
         trial.must_refuse(Objection("no-sigmas", "a payload without sigmas"))
     else:
-        _compare(trial)
+        _require_the_samplers_tables(trial)
 
 
 @law("sigmas.guards", TABLES)

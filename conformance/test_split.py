@@ -1,13 +1,13 @@
-"""Pairs to data-parallel ranks."""
+"""The laws of the `split` contract, in which a trainer deals its train pairs to the data-parallel ranks."""
 
-from collections.abc import Callable
 from itertools import chain
 
 from trainconform.conformance.judging import drops
+from trainconform.conformance.judging.applicability import only_where
 from trainconform.conformance.judging.tolerance import identical
 from trainconform.contract.cases.fields import plural, runs
 from trainconform.contract.cases.pairs import SplitCase
-from trainconform.contract.policies import Declared, Split
+from trainconform.contract.policies import Split
 from trainconform.fixtures.probes.layouts import layout
 from trainconform.fixtures.probes.split import SHARDS, Shards, table
 from trainconform.fixtures.sweeps.checks import law
@@ -17,6 +17,9 @@ from trainconform.reference.objection import Objection
 from trainconform.reports.figures import Layout
 
 Splitting = Trial[SplitCase, Shards]
+_HAS_A_LAYOUT = only_where(Split, lambda policy: policy.layout != "any", "any layout is declared")
+_MAY_DROP = only_where(Split, lambda policy: policy.remainder in ("drop", "refuse"), "nothing is dropped")
+_CARRIES_SCHEDULE = only_where(Split, lambda policy: policy.carries_schedule, "the shards carry no schedule")
 
 
 def _objection(trial: Splitting) -> Objection | None:
@@ -24,6 +27,7 @@ def _objection(trial: Splitting) -> Objection | None:
 
 
 def _shards(trial: Splitting) -> list[list[int]]:
+    """Returns each rank's pairs. A case that the trainer must refuse is irrelevant."""
     relevant(not _objection(trial))
     return [list(shard.pairs) for shard in trial.answer]
 
@@ -36,10 +40,6 @@ def _violation(trial: Splitting, kind: str, summary: str, expected: object, got:
     return Violation(summary, kind=kind, expected=expected, got=got, evidence=_shards(trial), figures=_picture(trial))
 
 
-def _unless(applies: Callable[[Split], bool], otherwise: str) -> Callable[[Declared], str | None]:
-    return lambda declared: None if applies(declared.policy(Split)) else otherwise
-
-
 @law("split.equal", SHARDS)
 def test_every_rank_gets_as_many_pairs(trial: Splitting) -> None:
     """Every rank gets the same number of pairs, or under `uneven` at least one.
@@ -48,7 +48,9 @@ def test_every_rank_gets_as_many_pairs(trial: Splitting) -> None:
 
     Usually the remainder is handed to the first or the last ranks.
     """
-    sizes, case, policy = tuple(map(len, _shards(trial))), trial.case, trial.policy(Split)
+    sizes = tuple(map(len, _shards(trial)))
+    case = trial.case
+    policy = trial.policy(Split)
     is_uneven = policy.remainder == "uneven"
     if len(sizes) != case.ranks or (0 in sizes if is_uneven else len(set(sizes)) > 1):
         each = "some pairs" if is_uneven else plural(max(oracle.shares(case.pairs, case.ranks, policy)), "pair")
@@ -66,17 +68,19 @@ def test_no_pair_is_invented_repeated_or_lost(trial: Splitting) -> None:
     Usually the shards are padded by wrapping around, or the slices overlap.
     """
     got = sorted(pair for shard in _shards(trial) for pair in shard)
-    case, policy = trial.case, trial.policy(Split)
+    case = trial.case
+    policy = trial.policy(Split)
     kept = oracle.kept(case.pairs, case.ranks, policy)
     padding = -case.pairs % case.ranks if policy.remainder == "pad" else 0
     among = range(case.pairs if policy.layout == "any" else kept)
     if len(set(got)) != kept or len(got) > kept + padding or not set(got) <= set(among):
         expected = f"each of {kept} pairs once" if policy.layout == "any" else f"each of the first {kept} pairs once"
-        expected += f", and {padding} more as padding" if padding else ""
+        if padding:
+            expected += f", and {padding} more as padding"
         raise _violation(trial, "shares", "pairs are repeated or lost", expected, runs(tuple(got)))
 
 
-@law("split.layout", SHARDS, unless=_unless(lambda p: p.layout != "any", "any layout is declared"))
+@law("split.layout", SHARDS, unless=_HAS_A_LAYOUT)
 def test_pairs_go_where_the_layout_says(trial: Splitting) -> None:
     """Under `contiguous` rank r gets the r-th block of pairs, in order; under `strided` every ranks-th pair from r.
 
@@ -84,8 +88,10 @@ def test_pairs_go_where_the_layout_says(trial: Splitting) -> None:
 
     Usually the layout was changed, and the declared policy was not.
     """
-    got, policy = _shards(trial), trial.policy(Split)
-    case, shares = trial.case, oracle.shares(trial.case.pairs, trial.case.ranks, policy)
+    got = _shards(trial)
+    case = trial.case
+    policy = trial.policy(Split)
+    shares = oracle.shares(case.pairs, case.ranks, policy)
     sizes = list(map(len, got)) if policy.remainder == "uneven" else [max(shares)] * case.ranks
     expected = oracle.shards(case.pairs, sizes, policy)
     if list(map(len, got)) != sizes or any(
@@ -94,7 +100,7 @@ def test_pairs_go_where_the_layout_says(trial: Splitting) -> None:
         raise _violation(trial, "layout", f"the layout is not {policy.layout}", expected, got)
 
 
-@law("split.announces-drop", SHARDS, unless=_unless(lambda p: p.remainder in ("drop", "refuse"), "nothing is dropped"))
+@law("split.announces-drop", SHARDS, unless=_MAY_DROP)
 def test_a_drop_is_announced(trial: Splitting) -> None:
     """A warning appears when pairs are dropped, and only then.
 
@@ -102,18 +108,22 @@ def test_a_drop_is_announced(trial: Splitting) -> None:
 
     Usually the warning was lowered to info, or its condition was lost.
     """
-    dropped = trial.case.pairs - len({pair for shard in _shards(trial) for pair in shard})
-    case, heard = trial.case, drops.announcements(trial.warnings)
+    case = trial.case
+    dropped = case.pairs - len({pair for shard in _shards(trial) for pair in shard})
+    announced = drops.announcements(trial.warnings)
     remainder = case.pairs % case.ranks
-    if dropped and not drops.is_announced(dropped, heard, remainder=remainder, pairs_per_sample=case.pairs_per_sample):
-        summary, expected = "pairs were dropped in silence", "a warning that says what is dropped"
-        raise _violation(trial, "silent-drop", summary, expected, drops.told(trial.warnings))
-    if heard and not dropped:
+    if dropped and not drops.is_announced(
+        dropped, announced, remainder=remainder, pairs_per_sample=case.pairs_per_sample
+    ):
+        summary = "pairs were dropped in silence"
+        expected = "a warning that says what is dropped"
+        raise _violation(trial, "silent-drop", summary, expected, drops.describe_warnings(trial.warnings))
+    if announced and not dropped:
         summary = "a warning came though nothing was dropped"
-        raise Violation(summary, kind="needless-warning", expected="no warning", got=heard[0].text)
+        raise Violation(summary, kind="needless-warning", expected="no warning", got=announced[0].text)
 
 
-@law("split.metadata", SHARDS, unless=_unless(lambda p: p.carries_schedule, "the shards carry no schedule"))
+@law("split.metadata", SHARDS, unless=_CARRIES_SCHEDULE)
 def test_every_shard_carries_the_schedule(trial: Splitting) -> None:
     """Every shard carries the timesteps, and the sigmas when there are any.
 
@@ -141,4 +151,5 @@ def test_impossible_splits_are_refused(trial: Splitting) -> None:
         trial.must_refuse(objection, nonsense=trial.case.is_nonsense())
     else:
         relevant(trial.case.ranks in (1, trial.case.pairs))
+        # Asking for the shards is a violation if the trainer has refused.
         _shards(trial)

@@ -1,4 +1,4 @@
-"""Loss normalisation in language-model trainers."""
+"""The laws of the `tokens` contract, which judge what a language-model trainer divides its token losses by."""
 
 from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.sequences import ExpectedOfSequences, require_steps
@@ -7,17 +7,15 @@ from trainconform.contract.policies import Declared, Tokens
 from trainconform.fixtures.probes.tokens import MASKED, RANKS, SPLITS, Runs
 from trainconform.fixtures.sweeps.checks import law
 from trainconform.fixtures.sweeps.trial import Remark, Trial, relevant
-from trainconform.reference.tokens import depends_on_split
+from trainconform.reference.token_weights import depends_on_split
 
 Training = Trial[TokensCase, Runs]
 
 
 def _declared_dependent(declared: Declared) -> str | None:
-    return (
-        f"the mode {declared.mode} is declared to depend on the split"
-        if depends_on_split(declared.policy(Tokens))
-        else None
-    )
+    if depends_on_split(declared.policy(Tokens)):
+        return f"the mode {declared.mode} is declared to depend on the split"
+    return None
 
 
 def _no_masks(declared: Declared) -> str | None:
@@ -31,7 +29,9 @@ def _expected_steps(trial: Training) -> list[ExpectedOfSequences]:
 
 
 def _equals_unsplit(trial: Training, summary: str) -> Remark:
-    (asked, unsplit), steps = trial.answer, _expected_steps(trial)
+    """Requires that each step has the gradient of the same step on one rank, in one micro-batch."""
+    asked, unsplit = trial.answer
+    steps = _expected_steps(trial)
     # Which sequences share a step may change with the split. That is no fault, and `tokens.oracle` judges it.
     relevant(unsplit and [step.members for step in asked.steps] == [step.members for step in unsplit.steps])
     return closest(expected.require(summary, same_as=unsplit) for expected in steps)

@@ -1,5 +1,5 @@
-"""The oracle: slow and obvious, written from the mathematics.
+"""The oracle: what a correct trainer computes, written from the mathematics to be obvious rather than fast.
 
-It has a file for each contract, for each model family in `families/`, and for each loss term in
-`objectives/`. `trainer/` is a whole small trainer that the oracle judges like any other. They share no logic.
+There is a file for each contract, for each model family in `families/`, and for each loss term in `objectives/`.
+`trainer/` is a whole small trainer that is judged like any other, and shares no logic with the oracle.
 """

@@ -1,4 +1,4 @@
-"""Group-relative advantages."""
+"""Computes group-relative advantages, as in GRPO: each reward less its group's mean, over a standard deviation."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ def _mean(values: Sequence[float]) -> float:
 
 
 def divisor(group: Sequence[float], batch: Sequence[float], policy: Advantages) -> float:
+    """Returns the standard deviation that a group's rewards are divided by, with the epsilon in its declared place."""
     if policy.std == "none":
         return 1.0
     values = group if policy.std_scope == "group" else batch
@@ -24,19 +25,23 @@ def divisor(group: Sequence[float], batch: Sequence[float], policy: Advantages) 
     variance = squares / (len(values) - 1 if policy.std == "sample" else len(values))
     if policy.eps_form == "under-root":
         return math.sqrt(variance + policy.eps)
-    return max(math.sqrt(variance), policy.eps) if policy.eps_form == "floor" else math.sqrt(variance) + policy.eps
+    if policy.eps_form == "floor":
+        return max(math.sqrt(variance), policy.eps)
+    return math.sqrt(variance) + policy.eps
 
 
 def advantages(
     group: Sequence[float], batch: Sequence[float], policy: Advantages, baseline: str = "group"
 ) -> list[float]:
-    """For the rewards of one group, within the whole batch."""
-    mean, by = _mean(group if baseline == "group" else batch), divisor(group, batch, policy)
-    return [(reward - mean) / by for reward in group]
+    """Returns an advantage for each reward of `group`. `batch` holds the rewards of all groups."""
+    mean = _mean(group if baseline == "group" else batch)
+    spread = divisor(group, batch, policy)
+    return [(reward - mean) / spread for reward in group]
 
 
 def as_declared(formula: Formula, group: Sequence[float], batch: Sequence[float], policy: Advantages) -> list[float]:
-    """The same by a user's formula. Where the rewards have no spread to divide by, it is given a spread of 1."""
+    """Returns the advantages that a user's formula gives. Rewards without any spread are given a spread of 1."""
     pool = group if policy.std_scope == "group" else batch
-    further = {"rollout": batch, "spread": (len(pool) > 1 and divisor(group, batch, policy)) or 1.0}
+    spread = divisor(group, batch, policy) if len(pool) > 1 else 0.0
+    further = {"rollout": batch, "spread": spread or 1.0}
     return declared_advantages(formula, group, {name: value for name, value in further.items() if formula.takes(name)})

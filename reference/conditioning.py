@@ -1,4 +1,4 @@
-"""Which text positions a padded batch may attend to."""
+"""Builds the attention mask that a padded batch of texts should have: true on each text's tokens, and only there."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Which train pairs a batch of rollouts yields."""
+"""Says which train pairs a batch of diffusion rollouts yields. A pair is one denoising step of one sample."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,11 @@ from trainconform.contract.policies import Flatten
 from trainconform.reference.objection import Objection
 
 Selections = Sequence[Sequence[int] | None]
+"""For each sample, the steps that are trained on. None stands for all steps."""
 
 
 def pairs(selections: Selections, timesteps: int) -> list[tuple[int, int]]:
-    """(sample, step), sample-major. No selection stands for all steps."""
+    """Returns each pair as (sample, step), with all pairs of one sample before those of the next."""
     return [
         (sample, step)
         for sample, selection in enumerate(selections)
@@ -18,7 +19,7 @@ def pairs(selections: Selections, timesteps: int) -> list[tuple[int, int]]:
 
 
 def malformed(selections: Selections, timesteps: int) -> Objection | None:
-    """What a trainer should refuse clearly."""
+    """Returns why the batch makes no sense, if it does not. A trainer should refuse it rather than crash."""
     if not selections:
         return Objection("no-samples", "a batch of no samples")
     if any(not 0 <= step < timesteps for _, step in pairs(selections, timesteps)):
@@ -27,7 +28,7 @@ def malformed(selections: Selections, timesteps: int) -> Objection | None:
 
 
 def forbidden(selections: Selections, timesteps: int, policy: Flatten) -> Objection | None:
-    """What a trainer must refuse."""
+    """Returns why a trainer must refuse this well-formed batch, if it must."""
     if None in selections and policy.no_selection == "refuse":
         return Objection("no-selection", "a sample without a step selection")
     if not pairs(selections, timesteps):

@@ -1,4 +1,4 @@
-"""Classifier-free guidance."""
+"""Classifier-free guidance: combines a model's outputs for the positive and the negative text into one velocity."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from trainconform.contract.policies import Guidance
 
 
 def scale(guidance_scale: float, true_cfg_scale: float | None) -> float:
+    """Returns the scale that takes effect. A true CFG scale overrides the other."""
     return guidance_scale if true_cfg_scale is None else true_cfg_scale
 
 
 def rescales(true_cfg_scale: float | None, policy: Guidance) -> bool:
+    """Whether the guided velocity is scaled back to the norm of the positive output."""
     if policy.rescale == "true-cfg":
         return true_cfg_scale is not None and true_cfg_scale > 1
     return policy.rescale == "always"
@@ -24,7 +26,7 @@ def combine(
     policy: Guidance,
 ) -> torch.Tensor:
     start = positive if policy.counts_from == "positive" else negative
-    out = start + scale(guidance_scale, true_cfg_scale) * (positive - negative)
+    guided = start + scale(guidance_scale, true_cfg_scale) * (positive - negative)
     if rescales(true_cfg_scale, policy):
-        return out * (positive.square().sum(-1, keepdim=True) / out.square().sum(-1, keepdim=True)).sqrt()
-    return out
+        return guided * (positive.square().sum(-1, keepdim=True) / guided.square().sum(-1, keepdim=True)).sqrt()
+    return guided

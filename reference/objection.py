@@ -1,4 +1,4 @@
-"""Why a trainer has to refuse an input."""
+"""Defines `Objection`, the reason that the oracle gives when a trainer has to refuse an input."""
 
 from typing import NamedTuple
 
@@ -7,4 +7,4 @@ class Objection(NamedTuple):
     kind: str
     """A short name. Pins hold it, so it never changes."""
     words: str
-    """They complete "the trainer accepted …", and may be reworded."""
+    """A phrase that completes "the trainer accepted …". It may be reworded."""

@@ -1,4 +1,4 @@
-"""Keeps a model in fp64 throughout."""
+"""Keeps a model in fp64 throughout its forward, so that the oracle's exact run has no fp32 rounding in it."""
 
 from typing import Any
 
@@ -6,12 +6,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-def _wide(value: object) -> object:
+def _fp64_for_fp32(value: object) -> object:
     return torch.float64 if value is torch.float32 else value
 
 
 class NoDowncast(TorchFunctionMode):
-    """Norms, RoPE and timestep embeddings cast to fp32 inside, which would leave 3e-6 of error."""
+    """Turns each cast to fp32 into a cast to fp64.
+
+    Norms, RoPE and timestep embeddings cast to fp32 inside, which would leave 3e-6 of error.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -19,5 +22,5 @@ class NoDowncast(TorchFunctionMode):
         if func is torch.Tensor.float:
             return args[0].double()
         if func is torch.Tensor.to:
-            args = tuple(map(_wide, args))
-        return func(*args, **{name: _wide(value) for name, value in (kwargs or {}).items()})
+            args = tuple(map(_fp64_for_fp32, args))
+        return func(*args, **{name: _fp64_for_fp32(value) for name, value in (kwargs or {}).items()})

@@ -1,4 +1,7 @@
-"""Which settings a K-repeat sampler can serve."""
+"""Says what a K-repeat sampler must draw, and which settings it must refuse.
+
+Such a sampler gives each of W ranks a batch of B prompts, so that each prompt that is drawn comes k times in all.
+"""
 
 import math
 
@@ -8,11 +11,11 @@ from trainconform.reference.objection import Objection
 
 
 def batches(case: PromptsCase, policy: Prompts) -> int:
-    """The fewest in which every group is whole."""
+    """Returns the fewest batches in which every group of repeats is whole."""
     if policy.span == "one-batch" or case.repeats < 1:
         return 1
-    together = case.batch_size if policy.placement == "one-rank" else case.ranks * case.batch_size
-    return case.repeats // math.gcd(case.repeats, together)
+    slots = case.batch_size if policy.placement == "one-rank" else case.ranks * case.batch_size
+    return case.repeats // math.gcd(case.repeats, slots)
 
 
 def distinct_prompts(case: PromptsCase, policy: Prompts) -> int:
@@ -20,13 +23,17 @@ def distinct_prompts(case: PromptsCase, policy: Prompts) -> int:
 
 
 def may_come_twice(case: PromptsCase, policy: Prompts) -> int:
-    """A draw that runs past the data's end goes on in a new order, which may begin with prompts that it has."""
+    """Returns how many prompts one draw may hold twice.
+
+    A draw that runs past the data's end goes on in a new order, which may begin with prompts that are already drawn.
+    """
     drawn = distinct_prompts(case, policy)
     before_the_end = case.prompts - case.epoch * drawn % case.prompts
     return max(0, min(before_the_end, drawn - before_the_end)) if policy.at_end == "wrap" else 0
 
 
 def bad_repeats(case: PromptsCase, policy: Prompts) -> Objection | None:
+    """Returns why the sampler must refuse this k, if it must."""
     if case.repeats < 1:
         return Objection("no-repeats", "k below 1")
     if case.repeats < policy.min_repeats:
@@ -41,6 +48,7 @@ def bad_repeats(case: PromptsCase, policy: Prompts) -> Objection | None:
 
 
 def forbidden(case: PromptsCase, policy: Prompts) -> Objection | None:
+    """Returns why the sampler must refuse these settings, if it must."""
     if objection := bad_repeats(case, policy):
         return objection
     if case.prompts < distinct_prompts(case, policy):

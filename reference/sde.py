@@ -1,4 +1,4 @@
-"""The log-probability of one denoising step, for one sample."""
+"""Defines one stochastic denoising step of a flow model: the Gaussian that the next latent is drawn from."""
 
 from __future__ import annotations
 
@@ -13,24 +13,28 @@ Latent = TypeVar("Latent", "torch.Tensor", float)
 
 
 def transition(
-    x: Latent, v: Latent, sigmas: Sequence[float], step: int, noise_level: float, policy: Sde
+    latent: Latent, velocity: Latent, sigmas: Sequence[float], step: int, noise_level: float, policy: Sde
 ) -> tuple[Latent, float]:
-    """The mean and the standard deviation of the next latent."""
-    sigma, following = sigmas[step], sigmas[step + 1]
-    h = sigma - following
-    x0, x1 = x - sigma * v, x + (1 - sigma) * v
+    """Returns the mean and the standard deviation of the next latent, under the kernel cps, flow or dance."""
+    sigma, next_sigma = sigmas[step], sigmas[step + 1]
+    predicted_sample = latent - sigma * velocity
+    predicted_noise = latent + (1 - sigma) * velocity
     if policy.kernel == "cps":
-        d = following * math.sin(noise_level * math.pi / 2)
-        return (1 - following) * x0 + math.sqrt(following**2 - d**2) * x1, d
-    g = noise_level
+        std = next_sigma * math.sin(noise_level * math.pi / 2)
+        return (1 - next_sigma) * predicted_sample + math.sqrt(next_sigma**2 - std**2) * predicted_noise, std
+    diffusion = noise_level
     if policy.kernel == "flow":
-        g *= math.sqrt(sigma / (1 - (sigmas[1] if sigma == 1 else sigma)))
-    return x - h * (v + g**2 * x1 / (2 * sigma)), g * math.sqrt(h)
+        # At σ = 1 the denominator would be 0, so the schedule's second σ stands in there.
+        diffusion *= math.sqrt(sigma / (1 - (sigmas[1] if sigma == 1 else sigma)))
+    step_size = sigma - next_sigma
+    drift = velocity + diffusion**2 * predicted_noise / (2 * sigma)
+    return latent - step_size * drift, diffusion * math.sqrt(step_size)
 
 
-def log_prob(y: torch.Tensor, mean: torch.Tensor, d: float, policy: Sde) -> torch.Tensor:
-    square = (y - mean).square().mean()
+def log_prob(next_latent: torch.Tensor, mean: torch.Tensor, std: float, policy: Sde) -> torch.Tensor:
+    """Returns the Gaussian log-density averaged over the elements, without the parts that the policy leaves out."""
+    squared_error = (next_latent - mean).square().mean()
     if not policy.divides:
-        return -square
-    constant = math.log(d) + math.log(2 * math.pi) / 2 if policy.constant == "in" else 0
-    return -square / (2 * d**2) - constant
+        return -squared_error
+    constant = math.log(std) + math.log(2 * math.pi) / 2 if policy.constant == "in" else 0
+    return -squared_error / (2 * std**2) - constant

@@ -1,4 +1,4 @@
-"""The scheduler's table on the training side."""
+"""Says which noise levels (sigmas) training must use for the timesteps of a rollout."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from trainconform.contract.policies import Sigmas
 def table(
     timesteps: Sequence[float], stored: Sequence[float] | None, num_train_timesteps: int, policy: Sigmas
 ) -> list[float]:
+    """Returns the sampler's stored sigmas, or else the timesteps scaled to [0, 1] and ending in one zero."""
     if stored is not None and policy.source == "stored":
         return list(stored)
     sigmas = [timestep / num_train_timesteps for timestep in timesteps]

@@ -1,4 +1,4 @@
-"""Which pairs each data-parallel rank gets."""
+"""Says how train pairs are split into one shard for each data-parallel rank."""
 
 import math
 
@@ -7,6 +7,7 @@ from trainconform.reference.objection import Objection
 
 
 def forbidden(pairs: int, ranks: int, policy: Split) -> Objection | None:
+    """Returns why a trainer must refuse this split, if it must."""
     if ranks <= 0:
         return Objection("no-ranks", f"{ranks} ranks")
     if pairs < (1 if policy.remainder == "pad" else ranks):
@@ -17,21 +18,22 @@ def forbidden(pairs: int, ranks: int, policy: Split) -> Objection | None:
 
 
 def shares(pairs: int, ranks: int, policy: Split) -> set[int]:
-    """How many pairs a rank may get, where the shards are as even as can be."""
+    """Returns the numbers of pairs that a rank may get, where the shards are as even as can be."""
     fewer, more = pairs // ranks, math.ceil(pairs / ranks)
     return {"pad": {more}, "uneven": {fewer, more}}.get(policy.remainder, {fewer})
 
 
 def kept(pairs: int, ranks: int, policy: Split) -> int:
+    """Returns how many different pairs the shards hold together."""
     return pairs if policy.remainder in ("pad", "uneven") else pairs - pairs % ranks
 
 
 def shards(pairs: int, sizes: list[int], policy: Split) -> list[list[int | None]]:
-    """Of these sizes. None is a place for padding."""
+    """Returns the pairs of each rank, for shards of these sizes. None marks a place for padding."""
     places = [
         range(rank, size * len(sizes), len(sizes))
         if policy.layout == "strided"
         else range(sum(sizes[:rank]), sum(sizes[: rank + 1]))
         for rank, size in enumerate(sizes)
     ]
-    return [[place if place < pairs else None for place in own] for own in places]
+    return [[place if place < pairs else None for place in shard] for shard in places]

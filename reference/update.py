@@ -1,4 +1,4 @@
-"""From a gradient to the next weights."""
+"""Computes what happens between a gradient and the next weights: norm clipping, the rate's schedule and AdamW."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from trainconform.contract.lazy import torch
 
 
-def clipped_by_norm(gradient: torch.Tensor, most: float, eps: float = 1e-6) -> torch.Tensor:
-    """`eps` is what torch adds to the norm."""
-    return gradient * min(1.0, most / (gradient.norm().item() + eps or 1.0))
+def clipped_by_norm(gradient: torch.Tensor, max_norm: float, eps: float = 1e-6) -> torch.Tensor:
+    """Clips as `clip_grad_norm_` does. The default `eps` is what torch adds to the norm."""
+    return gradient * min(1.0, max_norm / (gradient.norm().item() + eps or 1.0))
 
 
 def scheduled_rate(step: int, steps: int, warmup_steps: int, schedule: str, final: float = 0.0) -> float:
-    """As a share of the full rate, for a step that counts from 0. It rises from 0, then stays or falls to `final`."""
+    """Returns the share of the full learning rate at a step, which counts from 0.
+
+    The share rises from 0 during the warm-up, and then stays or falls to `final`.
+    """
     if step < warmup_steps:
         return step / warmup_steps
     progress = min(1.0, (step - warmup_steps) / max(1, steps - warmup_steps))
@@ -24,7 +27,7 @@ def scheduled_rate(step: int, steps: int, warmup_steps: int, schedule: str, fina
 
 @dataclass
 class AdamW:
-    """The state of one weight."""
+    """AdamW's state for one weight tensor."""
 
     steps: int = 0
     mean: torch.Tensor | float = 0.0
@@ -39,6 +42,7 @@ class AdamW:
         eps: float,
         weight_decay: float,
     ) -> torch.Tensor:
+        """Advances the state by one step, and returns what that step adds to the weight."""
         self.steps += 1
         self.mean = mean = betas[0] * self.mean + (1 - betas[0]) * gradient
         self.mean_square = square = betas[1] * self.mean_square + (1 - betas[1]) * gradient.square()

@@ -1,4 +1,4 @@
-"""The objective's oracle on worked values, and its laws on trainers that are right in other ways."""
+"""Tests the language objective's oracle on values worked out by hand, and its laws on trainers that differ lawfully."""
 
 import math
 from dataclasses import replace
@@ -11,8 +11,8 @@ import torch
 from tests.forks import Fork, examine, with_outcome, write_fork
 from trainconform import policies
 from trainconform.adapters import Reference
-from trainconform.conformance.judging.batch import Batch
-from trainconform.conformance.judging.update import ExpectedOfActor, require_actor
+from trainconform.conformance.judging.actor_critic import ExpectedOfActor, require_actor
+from trainconform.conformance.judging.batch import GenerationBatch
 from trainconform.contract.cases.objective import ObjectiveCase, go_together
 from trainconform.contract.policies import Declared
 from trainconform.contract.token_recipe import OPTIONS, TokenRecipe
@@ -26,7 +26,7 @@ DECLARED = Declared("default", {kind: kind() for kind in (policies.Objective, po
 
 
 def slopes(term, ratios, advantage=1.0, policy=None, reference=0.0, **options):
-    """Of the summed loss, by each token's log-probability."""
+    """Returns the derivative of the term's summed loss by each token's log-probability, as a `pytest.approx`."""
     log_prob = torch.tensor(ratios, dtype=torch.float64).log().requires_grad_()
     ones = torch.ones_like(log_prob)
     recipe, conventions = TokenRecipe(**options), policies.Objective(**policy or {})
@@ -51,15 +51,16 @@ def test_kl_entropy_and_value_by_hand():
     assert slopes(kl, [0.5], kl_beta=1, kl_by_ratio=True) == [0.5 * math.log(0.5)]
     uniform = ScoredTokens(*[None] * 5, TokenRecipe(entropy_bonus=2), None, torch.full((1, 4), 0.25).log())
     assert entropy.loss(uniform).item() == pytest.approx(-2 * math.log(4))
+    values, old_values, targets = torch.tensor([1.0, -1]), torch.zeros(2), torch.full((2,), 2.0)
     losses = value.loss(
-        torch.tensor([1.0, -1]), torch.zeros(2), torch.full((2,), 2.0), TokenRecipe(value_clip_range=0.5)
+        values, old_values, targets, TokenRecipe(value_clip_range=0.5), policies.Objective(value_loss="whole")
     )
     assert losses.tolist() == [1.5**2, 3**2]
 
 
 def test_corrections_by_hand():
     def weights(**options):
-        old, sampled = [math.log(own) for own in (0.1, 0.3, 0.8)], [math.log(0.25)] * 3
+        old, sampled = [math.log(probability) for probability in (0.1, 0.3, 0.8)], [math.log(0.25)] * 3
         return corrections.weights(old, sampled, TokenRecipe(correction_bounds=(0.5, 2), **options))
 
     assert weights(correction="token") == pytest.approx([0.5, 1.2, 2])
@@ -70,9 +71,9 @@ def test_corrections_by_hand():
 
 def test_estimators_by_hand():
     def advantages(episodes, **options):
-        recipe = TokenRecipe(group_size=len({own.rollout for own in episodes}), **options)
-        rows = estimators.advantages(episodes, recipe, policies.Advantages())
-        return pytest.approx([own for row in rows for own in row])
+        recipe = TokenRecipe(group_size=len({episode.rollout for episode in episodes}), **options)
+        rows = estimators.token_advantages(episodes, recipe, policies.Advantages())
+        return pytest.approx([advantage for row in rows for advantage in row])
 
     group = [Episode(rollout, reward, [0], [0], [0]) for rollout, reward in enumerate((1, 0, 4))]
     assert advantages(group, estimator="rloo") == [-1, -2.5, 3.5]
@@ -83,12 +84,12 @@ def test_estimators_by_hand():
     assert advantages([episode._replace(times=[0, 2, 3])], estimator="reinforce++", gamma=0.5) == [-0.125, 0.5, 1]
     # The errors are 0.5·0.4 − 0.2 and 1 − 0.4.
     recipe = TokenRecipe(gamma=0.5, gae_lambda=0.5)
-    assert estimators.value_targets(Episode(0, 1, [0, 1], [0, 0], [0.2, 0.4]), recipe) == pytest.approx(
-        [0.15 + 0.2, 0.6 + 0.4]
-    )
+    targets = estimators.value_targets(Episode(0, 1, [0, 1], [0, 0], [0.2, 0.4]), recipe, policies.Objective())
+    assert targets == pytest.approx([0.15 + 0.2, 0.6 + 0.4])
 
 
-SCALED = "(loss * dist.get_world_size()).backward()"
+BACKWARD = "(loss * dist.get_world_size()).backward()"
+# For each lawful choice of a policy: the law that shows it, and the edits with which the reference trainer makes it.
 OTHER_CHOICES = {
     "cispo_clips=above": ("objective.clipping", ("losses", "clipped.detach()", "ratio.clamp(max=1 + above).detach()")),
     "gspo=token": (
@@ -130,7 +131,7 @@ OTHER_CHOICES = {
         ("losses", " - recipe.entropy_bonus * entropy", ""),
         (
             "objective",
-            SCALED,
+            BACKWARD,
             "bonus = (log_probs(job.model, batch, recipe.temperature)[1] * batch.mask).sum() / batch.mask.sum()\n"
             "                bonus = recipe.entropy_bonus * bonus * len(batch.ids) / len(step.ids)\n"
             "                (loss * dist.get_world_size() - bonus).backward()",
@@ -141,7 +142,8 @@ OTHER_CHOICES = {
 
 @pytest.mark.parametrize("choice", OTHER_CHOICES)
 def test_another_lawful_choice_holds_only_once_it_is_declared(choice, tmp_path):
-    (law, *edits), (name, declared) = OTHER_CHOICES[choice], choice.split("=")
+    law, *edits = OTHER_CHOICES[choice]
+    name, declared = choice.split("=")
     fork = Fork(write_fork(tmp_path, *edits))
     assert examine(fork, law, effort="standard")[law].outcome == "failed"
     check = examine(fork, law, effort="standard", overrides={f"objective.{name}": declared})[law]
@@ -160,9 +162,12 @@ def test_an_overflow_of_fp32_only_warns(tmp_path):
     assert check.outcome == "warned" and "overflowing" in check.failure.case
 
 
-class Watching(Reference):
+class RecordingAdapter(Reference):
+    """The reference trainer, without the options that it `lacks`. It records each job that it is given."""
+
     def __init__(self, *lacks):
-        self.lacks, self.jobs = set(lacks), []
+        self.lacks = set(lacks)
+        self.jobs = []
 
     def offers(self, options):
         return not options & self.lacks
@@ -173,50 +178,59 @@ class Watching(Reference):
 
 
 def test_an_option_that_is_not_offered_is_never_asked_for_and_its_law_says_so():
-    adapter = Watching("entropy", "gae", "gspo")
+    adapter = RecordingAdapter("entropy", "gae", "gspo")
     checks = examine(adapter, "objective")
     assert with_outcome(checks, "not-applicable") == {"objective.entropy", "objective.critic"}
     assert checks["objective.entropy"].message == "the adapter offers no option for entropy"
-    assert not any(own.entropy_bonus or own.estimator == "gae" or own.surrogate == "gspo" for own, _ in adapter.jobs)
-    assert all(math.isnan(own.advantage) for _, completions in adapter.jobs for own in completions)
+    for recipe, completions in adapter.jobs:
+        assert not (recipe.entropy_bonus or recipe.estimator == "gae" or recipe.surrogate == "gspo")
+        assert all(math.isnan(completion.advantage) for completion in completions)
 
 
 def test_every_pair_of_options_that_can_meet_does(monkeypatch):
     cases = []
-    monkeypatch.setattr("trainconform.fixtures.sweeps.sweep.ModeSweep._try", lambda self, own: cases.extend(own) or 0)
+    monkeypatch.setattr("trainconform.fixtures.sweeps.sweep.ModeSweep._try", lambda self, new: cases.extend(new) or 0)
     examine(Reference(), "objective.features", effort="standard")
     met = {pair for case in cases for pair in combinations(case.options, 2)}
     # A case that names no aggregation has the usual one.
-    offered = [own for own in OPTIONS if Reference().offers({own}) and own != policies.Objective().usual_aggregation]
+    offered = [
+        option
+        for option in OPTIONS
+        if Reference().offers({option}) and option != policies.Objective().usual_aggregation
+    ]
     assert met == {pair for pair in combinations(offered, 2) if go_together(pair)}
 
 
 def batches_of(law, monkeypatch):
+    """Runs a law on the reference trainer, and returns the batches that it would have judged."""
     batches = []
-    monkeypatch.setattr("trainconform.conformance.test_objective.require_actor", lambda own, _: batches.append(own))
+    monkeypatch.setattr("trainconform.conformance.test_objective.require_actor", lambda batch, _: batches.append(batch))
     examine(Reference(), law)
     return batches
 
 
 def judged_with(update, step, gradient):
-    """As if the trainer had had this gradient in that step."""
-    steps = [replace(one, gradients=[gradient]) if at == step else one for at, one in enumerate(update.actor.steps)]
+    """Judges the update as if the trainer had had this gradient in that step."""
+    steps = [
+        replace(recorded, gradients=[gradient]) if number == step else recorded
+        for number, recorded in enumerate(update.actor.steps)
+    ]
     update = replace(update, actor=replace(update.actor, steps=steps))
-    return require_actor(Batch(update, DECLARED), "differs")
+    return require_actor(GenerationBatch(update, DECLARED), "differs")
 
 
 def test_a_token_on_the_edge_of_the_clip_excuses_only_its_own_term(monkeypatch):
-    batch = next(own for own in batches_of("objective.clipping", monkeypatch) if own.recipe.steps == 2)
+    batch = next(batch for batch in batches_of("objective.clipping", monkeypatch) if batch.recipe.steps == 2)
     expected = ExpectedOfActor(batch, batch.update.actor, 1)
     model = batch.model(expected.step.weights, torch.float64)
     scored = [expected._scored(model, member) for member in expected.step.members]
-    highest = max(own.log_ratio.max().item() for own in scored if own.advantage[0] > 0)
+    highest = max(tokens.log_ratio.max().item() for tokens in scored if tokens.advantage[0] > 0)
 
     def with_edge(edge):
         return replace(batch.update, recipe=replace(batch.recipe, clip_range_high=math.exp(edge) - 1))
 
     def oracle(edge):
-        return ExpectedOfActor(Batch(with_edge(edge), DECLARED), batch.update.actor, 1).exact
+        return ExpectedOfActor(GenerationBatch(with_edge(edge), DECLARED), batch.update.actor, 1).exact
 
     clipped, free = oracle(highest - 1e-3), oracle(highest + 1e-3)
     for edge in (highest - 1e-9, highest + 1e-9):
@@ -231,18 +245,20 @@ def test_a_token_on_the_edge_of_the_clip_excuses_only_its_own_term(monkeypatch):
 
 def test_a_k3_that_may_be_clamped_excuses_only_its_own_term(monkeypatch):
     batch = next(
-        own for own in batches_of("objective.kl", monkeypatch) if own.recipe.kl_estimator == "k3" and own.recipe.kl_beta
+        batch
+        for batch in batches_of("objective.kl", monkeypatch)
+        if batch.recipe.kl_estimator == "k3" and batch.recipe.kl_beta
     )
     member = next(member for member in batch.update.actor.steps[0].members if batch.trained[member])
-    first, *others = batch.trained[member]
-    batch.trained[member] = [first._replace(reference_log_prob=first.old_log_prob + 4), *others]
+    first, *rest = batch.trained[member]
+    batch.trained[member] = [first._replace(reference_log_prob=first.old_log_prob + 4), *rest]
 
     def oracle():
         return ExpectedOfActor(batch, batch.update.actor, 0)
 
-    whole, real = oracle().exact, kl.loss
+    whole = oracle().exact
     with monkeypatch.context() as patched:
-        patched.setitem(OURS, "KL", lambda *given: real(*given).clamp(max=10 * batch.recipe.kl_beta))
+        patched.setitem(OURS, "KL", lambda *given: kl.loss(*given).clamp(max=10 * batch.recipe.kl_beta))
         clamped = oracle().exact
     assert not torch.allclose(whole, clamped)
     gradients = whole, clamped, -whole, 1.01 * clamped
@@ -252,7 +268,9 @@ def test_a_k3_that_may_be_clamped_excuses_only_its_own_term(monkeypatch):
 def test_completions_that_never_reach_the_model_are_an_error_and_no_violation():
     class Elsewhere(Reference):
         def train_objective(self, job, completions):
-            super().train_objective(job, [replace(own, tokens=[2] * len(own.tokens)) for own in completions])
+            super().train_objective(
+                job, [replace(completion, tokens=[2] * len(completion.tokens)) for completion in completions]
+            )
 
     check = examine(Elsewhere(), "objective.clipping")["objective.clipping"]
     assert check.outcome == "error" and "did not reach it" in check.message

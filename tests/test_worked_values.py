@@ -1,4 +1,4 @@
-"""The oracle and the reference trainer, each against values worked out without them."""
+"""Holds the oracle and the reference trainer against values worked out by hand, so that they share no mistake."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from trainconform.reference.trainer.ranks import objection
 from trainconform.reference.trainer.schedule import schedule
 
 SIGMAS = [1, 0.75, 0.5, 0.25, 0]
-X, V, Y = (torch.full((1, 1, 1), value, dtype=torch.float64) for value in (1, 0.5, 0.8))
+LATENT, VELOCITY, NEXT_LATENT = (torch.full((1, 1, 1), value, dtype=torch.float64) for value in (1, 0.5, 0.8))
 
 
 @pytest.mark.parametrize(
@@ -31,11 +31,13 @@ X, V, Y = (torch.full((1, 1, 1), value, dtype=torch.float64) for value in (1, 0.
 )
 def test_sde(step, kernel, mean, std, log_prob):
     policy = policies.Sde(kernel=kernel)
-    mu, d = sde.transition(X, V, SIGMAS, step, 0.7, policy)
-    assert (mu.item(), d, sde.log_prob(Y, mu, d, policy).item()) == pytest.approx((mean, std, log_prob), abs=1e-7)
+    got_mean, got_std = sde.transition(LATENT, VELOCITY, SIGMAS, step, 0.7, policy)
+    assert (got_mean.item(), got_std, sde.log_prob(NEXT_LATENT, got_mean, got_std, policy).item()) == pytest.approx(
+        (mean, std, log_prob), abs=1e-7
+    )
     if kernel == "flow":
         table = torch.tensor(SIGMAS, dtype=torch.float64)
-        got = trainer_sde.log_prob(SdeStep(table[:-1] * 1000, table, [step], X, V, 0.7), Y)
+        got = trainer_sde.log_prob(SdeStep(table[:-1] * 1000, table, [step], LATENT, VELOCITY, 0.7), NEXT_LATENT)
         assert got.item() == pytest.approx(log_prob, abs=1e-7)
 
 
@@ -54,7 +56,8 @@ def test_guidance():
     assert guidance.combine(positive, negative, 9, 2, policies.Guidance()).tolist() == pytest.approx([1.2, 1.6])
 
 
-def scored(log_prob):
+def score_with(log_prob):
+    """Returns a pair's score with this log-prob. Its mean lies [1, 2] from the base model's."""
     schedule = {"step": 1, "steps": 4, "timestep": 750, "sigma": 0.75, "next_sigma": 0.5}
     mean, base_mean = torch.tensor([[1.0, 3.0], [0.0, 1.0]])
     return Score(log_prob, mean, lambda: base_mean, **schedule, std=0.5, velocity_slope=1)
@@ -66,14 +69,14 @@ def scored(log_prob):
 )
 def test_the_slope_of_the_clipped_loss(advantage, slopes):
     log_prob = torch.tensor([0.5, 0.9, 1.1, 2.0]).log().requires_grad_()
-    pair = scored(log_prob).pair(0.0, advantage, LossOptions(clip_range=0.2, advantage_limit=5))
+    pair = score_with(log_prob).pair(0.0, advantage, LossOptions(clip_range=0.2, advantage_limit=5))
     pairs.loss(pair, Formulas()).sum().backward()
     assert log_prob.grad.tolist() == pytest.approx(slopes)
 
 
 @pytest.mark.parametrize(("variance", "kl"), [("step", 0.5), ("rate", 0.125)])
 def test_the_kl_term_adds_to_the_policy_term(variance, kl):
-    pair = scored(torch.tensor(0.0)).pair(0.0, 2.0, LossOptions(kl_beta=0.1, kl_variance=variance))
+    pair = score_with(torch.tensor(0.0)).pair(0.0, 2.0, LossOptions(kl_beta=0.1, kl_variance=variance))
     assert pairs.loss(pair, Formulas(), ["KL"]).item() == pytest.approx(kl)
     assert pairs.loss(pair, Formulas()).item() == pytest.approx(kl - 2)
 

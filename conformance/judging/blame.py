@@ -1,4 +1,7 @@
-"""Explains a wrong gradient as a weighting of the right per-item gradients."""
+"""Explains a wrong gradient, by fitting it as a weighted sum of the right gradients of its samples and loss terms.
+
+A weight other than 1 then tells the user which samples or which term the trainer counts wrongly.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,17 @@ from typing import NamedTuple
 from trainconform.contract.lazy import torch
 from trainconform.reports.figures import Weights
 
+# A fit explains a gradient if it leaves at most this share of it over.
 _EXPLAINED = 0.01
 _MOST_PHRASES = 6
 
 
 class Term(NamedTuple):
-    """A part of the gradient that belongs to no one item."""
+    """A part of the gradient that belongs to no single sample, such as that of the KL term."""
 
     name: str
     share: torch.Tensor
+    """What it adds to the gradient at weight 1."""
     right_weight: float
 
 
@@ -31,8 +36,12 @@ class Fit(NamedTuple):
         return self.weights.residual <= _EXPLAINED
 
     def describe(self, otherwise: str = "the forward or the log-probability differs") -> str:
-        """As in "pairs 8 and 9 weigh 1.67, the rest 0.83"."""
-        unit, residual = self.weights.unit, self.weights.residual
+        """Returns a sentence such as "pairs 8 and 9 weigh 1.67, the rest 0.83".
+
+        `otherwise` is the conclusion to draw if no weighting explains the gradient.
+        """
+        unit = self.weights.unit
+        residual = self.weights.residual
         if not self.explains:
             return f"no weighting of the {unit}s explains {residual:.0%} of the gradient, so {otherwise}"
         terms = [f"{name} weighs {weight:.2f}" for name, weight in self.odd_terms.items()]
@@ -47,7 +56,11 @@ def fit(
     unit: str = "pair",
     other_terms: Sequence[Term] = (),
 ) -> Fit | None:
-    """A least-squares fit. `shares` holds what each item's policy term adds to the gradient at weight 1."""
+    """Fits the gradient `got` by least squares. Returns None if it is not finite, or there is nothing to fit it with.
+
+    `shares` holds what the policy term of each item, such as a pair or a sequence, adds to the gradient at weight 1.
+    `expected` holds the weight that each item should have, and an item that it lacks should have none.
+    """
     items = {label: share for label, share in shares.items() if share.any()}
     terms = [term for term in other_terms if term.share.any()]
     columns = [*items.values(), *(term.share for term in terms)]
@@ -62,33 +75,35 @@ def fit(
         got=solution[: len(items)].tolist(),
         residual=((got - basis @ solution).norm() / got.norm().clamp(min=1e-30)).item(),
     )
-    of_terms = zip(terms, solution[len(items) :].tolist(), strict=True)
-    return Fit(weights, {term.name: own for term, own in of_terms if round(own, 2) != term.right_weight})
+    term_weights = zip(terms, solution[len(items) :].tolist(), strict=True)
+    return Fit(weights, {term.name: weight for term, weight in term_weights if round(weight, 2) != term.right_weight})
 
 
-def _listed(unit: str, labels: list[int]) -> str:
+def _subject_and_verb(unit: str, labels: list[int]) -> str:
     if len(labels) == 1:
         return f"{unit} {labels[0]} weighs"
     return f"{unit}s {', '.join(map(str, labels[:-1]))} and {labels[-1]} weigh"
 
 
 def _odd_weights(weights: Weights) -> list[str]:
-    """A phrase for each set of items that weigh alike. None, if all are right."""
+    """Returns a phrase for each set of items that weigh alike, or no phrase if every weight is right."""
     alike: dict[tuple[float, float], list[int]] = defaultdict(list)
     for label, expected, got in zip(weights.labels, weights.expected, weights.got, strict=True):
         if expected or round(got, 2):
-            # Twice, so that 0.875 with a little noise falls to one side.
+            # Rounding twice makes 0.875 with a little noise always fall to one side. Adding 0.0 turns -0.0 into 0.0.
             alike[round(round(got, 3), 2) + 0.0, expected].append(label)
     if all(got == expected for got, expected in alike):
         return []
+    # The largest group that should weigh 1 comes last, where it can be called "the rest".
     groups = sorted(alike.items(), key=lambda group: (group[0][1] == 1, len(group[1])))
-    parts = [
-        f"{_listed(weights.unit, labels)} {got:.2f}" + ("" if expected == 1 else f" (should be {expected:g})")
+    phrases = [
+        f"{_subject_and_verb(weights.unit, labels)} {got:.2f}" + ("" if expected == 1 else f" (should be {expected:g})")
         for (got, expected), labels in groups
     ]
     (last_weight, last_expected), last_labels = groups[-1]
     if last_expected == 1 and len(last_labels) > 1 and sum(map(len, alike.values())) == len(weights.labels):
-        parts[-1] = f"{'the rest' if len(groups) > 1 else f'every {weights.unit} weighs'} {last_weight:.2f}"
-    if len(parts) > _MOST_PHRASES:
-        return [*parts[: _MOST_PHRASES - 1], f"and {len(parts) - _MOST_PHRASES + 1} more weights"]
-    return parts
+        subject = "the rest" if len(groups) > 1 else f"every {weights.unit} weighs"
+        phrases[-1] = f"{subject} {last_weight:.2f}"
+    if len(phrases) > _MOST_PHRASES:
+        return [*phrases[: _MOST_PHRASES - 1], f"and {len(phrases) - _MOST_PHRASES + 1} more weights"]
+    return phrases

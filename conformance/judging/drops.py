@@ -1,4 +1,7 @@
-"""Whether a trainer's warnings announce a drop, and of how much. A warning excuses only what it announces."""
+"""Parses a trainer's warnings, to tell whether they announce that samples are dropped, and how many.
+
+A trainer may drop samples if it says so, but a warning excuses only as much as it announces.
+"""
 
 import re
 from collections.abc import Iterable
@@ -50,14 +53,17 @@ _LONGEST_READ = 2000
 
 
 class Announcement(NamedTuple):
+    """A warning that says that samples are dropped."""
+
     text: str
     stated: int | None
     """How many pairs or samples it says are dropped, if it does."""
     in_pairs: bool
+    """Whether that count is one of pairs."""
 
 
-def _words(warning: str) -> str:
-    """In lower case, each between spaces, and with a bar for the punctuation that ends a clause."""
+def _normalized(warning: str) -> str:
+    """Returns the warning in lower case, with spaces around each word, and a bar wherever a clause ends."""
     text = warning[:_LONGEST_READ].lower().replace("(s)", "s").replace("n't", " not")
     return f" {' '.join(re.findall(r'[a-z]+|[0-9]+|[|]', re.sub(r'[.,;:]( |$)', ' | ', text)))} "
 
@@ -67,38 +73,39 @@ def _without_numbers(warning: str) -> str:
 
 
 def announcements(warnings: Iterable[str], *, usual: Iterable[str] = ()) -> list[Announcement]:
-    """Those that speak of dropping samples, and are not among the `usual` ones that came where nothing was dropped."""
-    found, templates = [], set(map(_without_numbers, usual))
+    """Returns the warnings that announce a drop. A `usual` warning, which also comes without a drop, announces none."""
+    parsed = []
+    usual_templates = set(map(_without_numbers, usual))
     for warning in warnings:
-        words = _DROPS_NOTHING.sub(" | ", _words(warning))
-        if _without_numbers(warning) not in templates and _ANNOUNCES.search(words):
+        words = _DROPS_NOTHING.sub(" | ", _normalized(warning))
+        if _without_numbers(warning) not in usual_templates and _ANNOUNCES.search(words):
             count = _COUNT.search(words)
             stated = int(count["after"] or count["before"]) if count else None
             in_pairs = bool(count and (count["unit"] or count["noun"]).startswith("pair"))
-            found.append(Announcement(warning, stated, in_pairs))
-    return found
+            parsed.append(Announcement(warning, stated, in_pairs))
+    return parsed
 
 
 def is_announced(
-    lost: int, heard: Iterable[Announcement], *, remainder: int, pairs_per_sample: int = 1, ranks: int = 1
+    lost: int, announced: Iterable[Announcement], *, remainder: int, pairs_per_sample: int = 1, ranks: int = 1
 ) -> bool:
-    """Whether the warnings answer for `lost` pairs, where dividing the batch leaves `remainder` over.
+    """Whether the warnings account for `lost` pairs, where dividing the batch leaves `remainder` over.
 
-    One that gives no count announces the remainder and no more. Counts must cover what was lost, and beyond the
-    remainder they must be exact. Within it, one rank may speak for all `ranks`.
+    A warning without a count announces the remainder and no more. Counts must cover what was lost, and beyond the
+    remainder they must be exact. Within it, one rank may warn for all `ranks`.
     """
-    heard = list(heard)
-    if lost <= remainder and any(announcement.stated is None for announcement in heard):
+    announced = list(announced)
+    if lost <= remainder and any(announcement.stated is None for announcement in announced):
         return True
     # Some trainers call a pair a sample.
     for size in {1, pairs_per_sample}:
-        counts = [(stated or 0) * (1 if in_pairs else size) for _, stated, in_pairs in heard]
+        counts = [(stated or 0) * (1 if in_pairs else size) for _, stated, in_pairs in announced]
         if lost in (sum(counts), *counts) or lost <= min(remainder, ranks * sum(counts)):
             return True
     return False
 
 
-def told(warnings: Iterable[str]) -> str:
-    """For a violation, so that a trainer whose warning was not understood can see why."""
+def describe_warnings(warnings: Iterable[str]) -> str:
+    """Quotes the first warning for a violation, so that a user whose warning was not understood can see why."""
     first = next(iter(warnings), None)
     return "no warning" if first is None else f"no warning that announces as much, but only such as {first!r}"

@@ -1,4 +1,7 @@
-"""What the oracle expects of one optimizer step, and how a gradient is held against it."""
+"""Defines `Expected`, the gradient that the oracle expects of one optimizer step, and holds a trainer's against it.
+
+Its subclasses assemble that gradient: `pairs` for diffusion, and `sequences` and `actor_critic` for language models.
+"""
 
 from __future__ import annotations
 
@@ -17,42 +20,47 @@ from trainconform.reports.figures import Figure
 
 class Expected(ABC):
     kind = "gradient"
-    """Of its violations."""
+    """The `kind` of the violations that it flags."""
     drift = 0.0
     """The share by which the error of one fault may differ on another machine, where that exceeds rounding."""
 
     def __init__(self, seen: Observation[Any], number: int) -> None:
-        self.seen, self.number = seen, number
+        """`number` is the step's index in `seen`."""
+        self.seen = seen
+        self.number = number
         self.step: Step = seen.steps[number]
 
     @abstractmethod
     def compare(self, gradient: torch.Tensor, against: torch.Tensor | None = None) -> tolerance.Comparison:
-        """With the oracle's gradient. Or else with `against`, and the oracle only calibrates."""
+        """Compares a gradient with the oracle's, or else with `against` at the tolerance that the oracle sets."""
 
     @abstractmethod
     def blame(self, gradient: torch.Tensor) -> tuple[str, list[Figure]]:
-        """What explains a wrong gradient."""
+        """Returns a sentence and figures that explain a wrong gradient. Both are empty if nothing does."""
 
     def require(self, summary: str, *, same_as: Observation[Any] | None = None) -> Remark:
-        """Every rank's gradient is the oracle's, or else that of the same step in `same_as`. A wrong one is flagged."""
-        other = None if same_as is None else same_as.steps[self.number].gradients[0]
-        comparisons = [self.compare(gradient, other) for gradient in self.step.gradients]
+        """Flags a violation unless each rank's gradient is the oracle's, or else that of this step in `same_as`."""
+        other_runs_gradient = None if same_as is None else same_as.steps[self.number].gradients[0]
+        comparisons = [self.compare(gradient, other_runs_gradient) for gradient in self.step.gradients]
         worst = tolerance.worst(comparisons)
         if worst.holds:
             return worst.remark()
-        wrong, whose = self.step.gradients[comparisons.index(worst)], ""
+        wrong = self.step.gradients[comparisons.index(worst)]
+        prefix = ""
         # Of two runs that differ, it is the one further from the oracle that needs explaining.
-        if other is not None and self.compare(other).error > self.compare(wrong).error:
-            wrong, whose = other, "in the run that it is compared with, "
+        if other_runs_gradient is not None and self.compare(other_runs_gradient).error > self.compare(wrong).error:
+            wrong = other_runs_gradient
+            prefix = "in the run that it is compared with, "
         explanation, figures = self.blame(wrong)
         where = f", in step {self.number}" if len(self.seen.steps) > 1 else ""
-        violation = worst.violation(summary + where, explanation and whose + explanation, figures, kind=self.kind)
-        violation.evidence, violation.place = self._evidence(comparisons), (self.number,)
+        violation = worst.violation(summary + where, explanation and prefix + explanation, figures, kind=self.kind)
+        violation.evidence = self._evidence(comparisons)
+        violation.place = (self.number,)
         flag(violation)
         return worst.remark()
 
     def _evidence(self, comparisons: list[tolerance.Comparison]) -> Deviation | None:
-        """Of every rank's gradient, so that a pinned fault on one rank hides none on another."""
+        """Joins the errors of all ranks, so that a pinned fault on one rank hides none on another."""
         deviations = [deviation for comparison in comparisons if (deviation := comparison.evidence(self.drift))]
         if len(deviations) < len(comparisons):
             return None
@@ -61,8 +69,9 @@ class Expected(ABC):
 
 
 def require_step_count(seen: Observation[Any]) -> bool:
-    """Whether it is right, for a law that goes on after a violation."""
-    if len(seen.steps) == (owed := seen.recipe.steps * seen.recipe.passes):
+    """Flags a wrong number of optimizer steps. Returns whether it is right, for a law that goes on judging."""
+    owed = seen.recipe.steps * seen.recipe.passes
+    if len(seen.steps) == owed:
         return True
     summary = "the loop took a wrong number of optimizer steps"
     flag(Violation(summary, kind="step-count", expected=owed, got=len(seen.steps)))
@@ -70,7 +79,7 @@ def require_step_count(seen: Observation[Any]) -> bool:
 
 
 def closest(remarks: Iterable[Remark]) -> Remark:
-    """The one that came nearest to its tolerance."""
+    """Returns the remark that came nearest to its tolerance. A case without any remark is irrelevant."""
     remarks = list(remarks)
     relevant(remarks)
     return max(remarks, key=lambda remark: remark.weight)

@@ -1,4 +1,4 @@
-"""Judges the rows of a micro-batch's conditioning, and of its forward."""
+"""Judges single rows of a diffusion micro-batch: each must hold its own text, and give what it gives alone."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from trainconform.reports.figures import Masks
 
 
 def samples_in(seen: Observation[Rollout], forward: Forward) -> list[Rollout]:
-    """The sample of each row."""
+    """Returns the sample of each row. A row that belongs to no pair of the rollout is a violation."""
     if None in forward.rows:
         summary = "the model was given a latent that belongs to no pair"
         expected, got = "the latents of the rollouts", f"pairs {list(forward.rows)}"
@@ -30,7 +30,7 @@ def samples_in(seen: Observation[Rollout], forward: Forward) -> list[Rollout]:
 
 
 def masks(given: Given, texts: Sequence[Text]) -> Masks:
-    """Where there is no mask, the model attends to everything."""
+    """Returns the right attention mask beside the model's. A model that is given none attends to everything."""
     rows, width = given.embeds.shape[:2]
     return Masks(
         expected=conditioning.mask([text.length for text in texts], width),
@@ -38,26 +38,28 @@ def masks(given: Given, texts: Sequence[Text]) -> Masks:
     )
 
 
-def _outline(values: torch.Tensor | None) -> list[float] | None:
-    """Enough of them to tell whose they are, and none of the last digits, which differ among CPUs."""
+def _signs(values: torch.Tensor | None) -> list[float] | None:
+    """Returns a pin's evidence. The signs identify an embedding, and unlike its last digits are the same on any CPU."""
     return None if values is None else values.flatten().sign().tolist()
 
 
 def check_rows(given: Given, texts: Sequence[Text]) -> None:
-    """Exact. The values under the padding are free."""
+    """Flags each row whose embeddings or mask are not exactly those of its text. Padding may hold any values."""
     picture = masks(given, texts)
     if len(given.embeds) != len(texts):
         summary = "the batch has a wrong number of rows"
         raise Violation(summary, kind="row-count", expected=len(texts), got=len(given.embeds))
     for row, text in enumerate(texts):
         if not tolerance.identical(given.embeds[row, : text.length], text.embeds[: text.length]):
-            summary, expected = f"row {row} does not hold its own text", f"its {text.length} tokens first, unchanged"
-            evidence = row, _outline(given.embeds[row, : text.length])
+            summary = f"row {row} does not hold its own text"
+            expected = f"its {text.length} tokens first, unchanged"
+            evidence = row, _signs(given.embeds[row, : text.length])
             flag(Violation(summary, kind="text", expected=expected, got="other values", evidence=evidence))
         pooled = None if given.pooled is None or row >= len(given.pooled) else given.pooled[row]
         if not tolerance.identical(pooled, text.pooled):
             summary = f"row {row} does not hold its own pooled embedding"
-            got, evidence = "none" if pooled is None else "other values", (row, _outline(pooled))
+            got = "none" if pooled is None else "other values"
+            evidence = row, _signs(pooled)
             flag(Violation(summary, kind="pooled", expected="that of its text", got=got, evidence=evidence))
     if picture.got != picture.expected:
         expected, got = (
@@ -69,7 +71,9 @@ def check_rows(given: Given, texts: Sequence[Text]) -> None:
 
 
 @dataclass(frozen=True)
-class _Row:
+class _ModelInput:
+    """What the model is given for one row, as a cache key."""
+
     latent: torch.Tensor = field(compare=False)
     text: Text = field(compare=False)
     time: float
@@ -77,20 +81,22 @@ class _Row:
 
 
 @lru_cache(maxsize=2048)
-def _alone(name: str, model: Model, row: _Row) -> torch.Tensor:
+def _velocity_alone(family: str, model: Model, row: _ModelInput) -> torch.Tensor:
     with torch.no_grad():
-        return diffusion(name).oracle.velocity(model, row.latent[None], [row.time], [row.text])[0]
+        return diffusion(family).oracle.velocity(model, row.latent[None], [row.time], [row.text])[0]
 
 
 def compare_alone(
     seen: Observation[Rollout], forward: Forward, row: int, against: torch.Tensor | None = None
 ) -> tolerance.Comparison:
-    """One row's velocity beside the oracle's for that latent, time and text alone, or beside `against`."""
-    tiny, text = diffusion(seen.recipe.family), samples_in(seen, forward)[row].positive
-    latent, time = tiny.latents_in(forward.inputs)[row], tiny.times_in(forward.inputs)[row]
-    alone = _Row(latent, text, time, (digest([latent]), oracle.content_of(text)))
+    """Compares one row's output with the oracle's for that latent, time and text alone, or else with `against`."""
+    family = diffusion(seen.recipe.family)
+    text = samples_in(seen, forward)[row].positive
+    latent = family.latents_in(forward.inputs)[row]
+    time = family.times_in(forward.inputs)[row]
+    alone = _ModelInput(latent, text, time, (digest([latent]), oracle.content_of(text)))
     exact, rounded = (
-        _alone(seen.recipe.family, oracle.model(seen.recipe, seen.weights, dtype, seen.device), alone)
+        _velocity_alone(seen.recipe.family, oracle.model(seen.recipe, seen.weights, dtype, seen.device), alone)
         for dtype in (torch.float64, torch.float32)
     )
     return tolerance.compare(forward.output[row], exact, rounded, against=against)

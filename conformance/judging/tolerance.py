@@ -1,4 +1,8 @@
-"""Compares a trainer's numbers with the oracle's, to a tolerance calibrated on the case."""
+"""Compares a trainer's numbers with the oracle's, to a tolerance that is calibrated on each case.
+
+The oracle runs twice: `exact` is its result in fp64, and `rounded` its result in the trainer's dtype. Their distance is
+the noise that rounding alone makes, and the tolerance is a multiple of that.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ class Margin(NamedTuple):
 
     multiple: float
     floor: float
-    """The least noise that is believed: one sample of it can be small by luck."""
+    """The least noise that is assumed, since a single measurement of it can be small by luck."""
 
 
 FP32 = Margin(multiple=10, floor=1e-6)
@@ -30,6 +34,8 @@ DRIFTS = {"fp32": 0.02, "bf16": 0.25, "fp16": 0.25}
 
 
 class Comparison(NamedTuple):
+    """The outcome of `compare`. The error, the noise and the tolerance are relative to the size of the exact result."""
+
     error: float
     noise: float
     tolerance: float
@@ -37,7 +43,10 @@ class Comparison(NamedTuple):
     """None where the result has another shape, or is not finite."""
 
     def evidence(self, drift: float = 0.0) -> Deviation | None:
-        return self.deviation and self.deviation._replace(drift=max(drift, self.deviation.drift))
+        """Returns what a pin records of the error. `drift` is the share by which it may differ on another machine."""
+        if self.deviation is None:
+            return None
+        return self.deviation._replace(drift=max(drift, self.deviation.drift))
 
     @property
     def holds(self) -> bool:
@@ -50,7 +59,7 @@ class Comparison(NamedTuple):
 
     @property
     def share(self) -> float:
-        """Of the tolerance, used up by the error."""
+        """The share of the tolerance that the error uses up."""
         return self.error / self.tolerance
 
     def remark(self) -> Remark:
@@ -79,9 +88,10 @@ def compare(
     against: torch.Tensor | None = None,
     least_scale: float = 0.0,
 ) -> Comparison:
-    """Relative L2 error. `exact` is the oracle in fp64, and `rounded` the oracle at the trainer's dtype.
+    """Measures the relative L2 error of `got` from `exact`.
 
-    With `against`, two results of the trainer's are compared, and the oracle only calibrates.
+    With `against`, the error is measured from that instead, and the oracle only sets the tolerance. `least_scale`
+    stands in for the norm of `exact` where that is smaller, as when the right answer is zero.
     """
     exact = exact.cpu()
     scale = max(exact.norm().item(), least_scale, 1e-30)
@@ -100,8 +110,20 @@ def worst(comparisons: Sequence[Comparison]) -> Comparison:
     return max(comparisons, key=lambda comparison: comparison.share)
 
 
+def best_factor(got: torch.Tensor, direction: torch.Tensor) -> float:
+    """Returns the multiple of `direction` that is nearest to `got`: 2 for [2, 5] along [1, 0]."""
+    return float(got @ direction / direction.square().sum())
+
+
 def identical(got: torch.Tensor | float | None, expected: torch.Tensor | None) -> bool:
-    """The same shape and values, whatever the dtype and the device."""
+    """Whether both have the same shape and values, whatever their dtypes and devices."""
     if got is None or expected is None:
         return got is None and expected is None
     return torch.equal(torch.as_tensor(got, dtype=torch.float64).cpu(), expected.cpu().double())
+
+
+def is_same_setting(asked: object, got: object) -> bool:
+    """Whether an option's value has arrived. A number may have been rounded to fp32 on its way."""
+    if isinstance(asked, int | float) and isinstance(got, int | float):
+        return math.isclose(asked, got, rel_tol=1e-6)
+    return asked == got

@@ -1,1 +1,1 @@
-"""What the launch laws require of a recorded job."""
+"""The bodies of the launch laws, which judge the recording of a whole training job. `test_launch.py` registers them."""

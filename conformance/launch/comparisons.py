@@ -1,4 +1,4 @@
-"""Says in the user's terms what a comparison of two runs has found."""
+"""Judges `launch.layout` and `launch.unchanged`, by turning a comparison of two runs into a violation or a remark."""
 
 from __future__ import annotations
 
@@ -10,24 +10,26 @@ from trainconform.fixtures.sweeps.trial import NotReached, Remark, Violation
 
 
 def require_the_same_steps(compared: Compared) -> Remark:
-    (first, other), difference = compared.between, compared.difference
-    if difference:
+    """Requires that the job takes the same optimizer steps under another micro-batch size or number of ranks."""
+    first_layout, other_layout = compared.between
+    if difference := compared.difference:
         assert compared.gradient_difference is not None
         details = f" ({' against '.join(filter(None, (difference.now, difference.was)))})" if difference.now else ""
         raise Violation(
             f"step {difference.step} depends on how its samples are split",
             kind=difference.kind,
-            expected=f"the step that the job takes {first}",
-            got=f"{other}, {difference.summary}{details}",
+            expected=f"the step that the job takes {first_layout}",
+            got=f"{other_layout}, {difference.summary}{details}",
             evidence=Deviation(compared.gradient_difference, closeness.GRADIENT),
             blame="If the loss depends on the split by design, declare that with --set launch.layout=dependent",
             line=difference.line,
         )
-    summary = f"the job takes the same {plural(compared.steps, 'step')} {first}, and {other}"
+    summary = f"the job takes the same {plural(compared.steps, 'step')} {first_layout}, and {other_layout}"
     return Remark(0, summary, unjudged=compared.unjudged)
 
 
 def require_the_same_training(compared: Compared) -> Remark:
+    """Requires that the job trains as it does at the commit that `--against` names."""
     if difference := compared.difference:
         raise Violation(
             difference.summary,

@@ -1,4 +1,4 @@
-"""What a launch's gradient law tells the user about declared formulas."""
+"""Words the advice that `launch.gradient` gives on declaring a formula, and the names of formulas in its messages."""
 
 from trainconform.contract.formulas import Formula
 from trainconform.contract.objective_file import ObjectiveFile
@@ -6,17 +6,17 @@ from trainconform.contract.objective_file import ObjectiveFile
 MOVES_NOTHING = "on the tiny model it does not move the gradient"
 
 
-def how_to_declare(own: ObjectiveFile) -> str:
-    if own.file:
-        return f"If that is meant, declare it in {own.file}; see docs/own-objective.md"
+def how_to_declare(objective_file: ObjectiveFile) -> str:
+    if objective_file.file:
+        return f"If that is meant, declare it in {objective_file.file}; see docs/own-objective.md"
     return (
         'If that is meant, write its formula in a file and add objective = "FILE.py" to the settings; '
         "see docs/own-objective.md"
     )
 
 
-def with_how_to_declare(blame: str, own: ObjectiveFile) -> str:
-    return f"{blame}. {how_to_declare(own)}" if blame else how_to_declare(own)
+def with_how_to_declare(blame: str, objective_file: ObjectiveFile) -> str:
+    return f"{blame}. {how_to_declare(objective_file)}" if blame else how_to_declare(objective_file)
 
 
 def label(formula: Formula) -> str:

@@ -1,4 +1,7 @@
-"""The violations of a job that dies or hangs."""
+"""Builds the violations for a job that dies or hangs, whether it trains a diffusion or a language model.
+
+Each has the run's `progress` in its evidence, so that a pinned crash does not cover an earlier one.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,15 @@ from trainconform.reports.figures import Collectives, Timeline
 def death(
     kind: str, summary: str, expected: str, raised: Raised, *, progress: Sequence[int] = (), only_warns: bool = False
 ) -> Violation:
-    evidence, line = (raised, progress), raised.line
+    evidence = raised, progress
     return Violation(
-        summary, kind=kind, expected=expected, got=raised, evidence=evidence, line=line, only_warns=only_warns
+        summary, kind=kind, expected=expected, got=raised, evidence=evidence, line=raised.line, only_warns=only_warns
+    )
+
+
+def hang(stuck: Stuck, expected: str, progress: Sequence[int]) -> Violation:
+    return Violation(
+        "the launch hangs", kind="hangs", expected=expected, got=stuck.summary, evidence=progress, line=stuck.line
     )
 
 

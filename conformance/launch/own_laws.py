@@ -1,4 +1,4 @@
-"""Puts a run to the laws that the user has written."""
+"""Judges `launch.own-laws`, by calling each law that the user has written on the recorded training."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ OwnLaw = Callable[[Training], object]
 
 
 def _place(law: OwnLaw, error: BaseException) -> tuple[str, int]:
-    """The innermost line of the law's own file."""
+    """Returns the law's own file, and the innermost line of it that the error passed through."""
     file = inspect.unwrap(law).__code__.co_filename
     lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
     return file, lines[-1] if lines else inspect.unwrap(law).__code__.co_firstlineno
 
 
 def _violation_of(law: OwnLaw, training: Training) -> Violation | None:
+    """Calls one law. A failed assertion is a violation, and any other exception is the law's own fault."""
     try:
         answer = law(training)
     except AssertionError as error:
@@ -36,7 +37,7 @@ def _violation_of(law: OwnLaw, training: Training) -> Violation | None:
         file, line = _place(law, error)
         raise CannotRun(f"the law {law.__name__} raises at {Path(file).name}:{line}: {error!r}") from None
     if answer is not None:
-        # Such as False, or a generator that has not run. Neither may pass.
+        # A law that returns False, or a generator that has not run, must not pass.
         raise CannotRun(f"the law {law.__name__} returns a {type(answer).__name__}; let it `assert` what must hold")
     return None
 
@@ -46,7 +47,7 @@ def require_own_laws(laws: Sequence[OwnLaw], training: Training) -> Remark:
         raise NotReached
     violations = list(filter(None, (_violation_of(law, training) for law in laws)))
     for violation in violations:
-        others = [other.kind for other in violations if other is not violation]
-        violation.blame = f"also broken: {', '.join(others)}" * bool(others)
+        if other_laws := [broken.kind for broken in violations if broken is not violation]:
+            violation.blame = f"also broken: {', '.join(other_laws)}"
         flag(violation)
     return Remark(0, f"these hold: {', '.join(law.__name__ for law in laws)}")

@@ -1,4 +1,4 @@
-"""What the diffusion families share."""
+"""Defines `Family`, which builds the arguments of a diffusion model's forward. Each model family subclasses it."""
 
 from __future__ import annotations
 
@@ -14,34 +14,34 @@ from trainconform.reference.model import Model
 
 
 def _batched(rows: Sequence[Any]) -> Any:
-    """Each row is a tensor or a list, with a first axis of length 1."""
+    """Joins rows into a batch. Each row is a tensor or a list, with a first axis of length 1."""
     return torch.cat(list(rows)) if isinstance(rows[0], torch.Tensor) else list(chain.from_iterable(rows))
 
 
 class Family:
-    """Whatever a family does not say of the model's arguments, it takes from the forward that drew the sample."""
+    """Calls one family's model. An argument that it does not build is copied from the forward that drew the sample."""
 
     def __init__(self, *, divides_time: bool = False, mask_argument: str = "") -> None:
         """With `divides_time`, the model's time runs from 1 to 0. A `mask_argument` is given a mask of all ones."""
         self._divides_time, self._mask_argument = divides_time, mask_argument
 
     def time(self, timestep: float, dynamics: Dynamics) -> float:
-        """What the model is given for a timestep of the scheduler's."""
+        """Returns the time that the model is given for a timestep of the scheduler."""
         return timestep / dynamics.num_train_timesteps if self._divides_time else timestep
 
     def network(self, timestep: float, dynamics: Dynamics) -> str:
-        """Which of the pipeline's networks denoises at this timestep."""
+        """Returns the name of the pipeline's network that denoises at this timestep."""
         return MAIN_NETWORK
 
     def conditioning(self, model: Model, texts: Sequence[Text]) -> dict[str, Any]:
-        """The texts have one length, so that there is no padding."""
+        """Returns the model's arguments for these texts. They must have one length, so that there is no padding."""
         embeds = torch.stack([text.embeds[: text.length] for text in texts])
         mask = {self._mask_argument: torch.ones(embeds.shape[:2], dtype=torch.long)} if self._mask_argument else {}
-        further = {name: _batched([text.of_its_row[name] for text in texts]) for name in texts[0].of_its_row}
-        return {**texts[0].of_its_batch, **further, **mask, "encoder_hidden_states": embeds}
+        per_row = {name: _batched([text.of_its_row[name] for text in texts]) for name in texts[0].of_its_row}
+        return {**texts[0].of_its_batch, **per_row, **mask, "encoder_hidden_states": embeds}
 
     def embedded(self, dynamics: Dynamics, rows: int) -> dict[str, Any]:
-        """The settings that the model itself is given."""
+        """Returns the sampling settings that the model takes as arguments, such as Flux's guidance scale."""
         return {}
 
     def velocity(
@@ -53,10 +53,14 @@ class Family:
         network: str = MAIN_NETWORK,
         dynamics: Dynamics | None = None,
     ) -> torch.Tensor:
-        """A sample's input image follows its latent, as further tokens or further channels."""
+        """Runs the model without guidance. A sample's input image follows its latent, as further tokens or channels."""
         images = [text.image for text in texts if text.image is not None]
         joined = torch.cat([latents, torch.stack(images).to(latents)], dim=1) if images else latents
-        given = {"hidden_states": joined, "timestep": torch.tensor(times, dtype=torch.float64), "return_dict": False}
-        given |= self.conditioning(model, texts) | self.embedded(dynamics or Dynamics(), len(latents))
-        velocity: torch.Tensor = model.call(network, given)[0]
+        arguments = {
+            "hidden_states": joined,
+            "timestep": torch.tensor(times, dtype=torch.float64),
+            "return_dict": False,
+        }
+        arguments |= self.conditioning(model, texts) | self.embedded(dynamics or Dynamics(), len(latents))
+        velocity: torch.Tensor = model.call(network, arguments)[0]
         return velocity[:, : latents.shape[1]]

@@ -1,4 +1,7 @@
-"""A causal language model: the logits at one position score the next token. A critic has one logit, its value."""
+"""Calls a causal language model, whose logits at one position score the next token.
+
+A critic is called in the same way. It has one logit, which is its value.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,19 @@ from trainconform.reference.model import Model
 
 
 def logits(model: Model, prompt: Sequence[int], tokens: Sequence[int]) -> torch.Tensor:
-    """A row before each token of one sequence, which goes through alone and unpadded."""
+    """Returns the row of logits before each of `tokens`. The sequence is run alone, without padding."""
     rows: torch.Tensor = model.call(MAIN_NETWORK, {"input_ids": torch.tensor([[*prompt, *tokens]])}).logits[0]
     return rows[len(prompt) - 1 : -1]
 
 
 def distribution(model: Model, prompt: Sequence[int], tokens: Sequence[int], temperature: float) -> torch.Tensor:
+    """Returns the log-probs of the whole vocabulary before each of `tokens`."""
     scaled = logits(model, prompt, tokens) / temperature
     return scaled - scaled.logsumexp(1, keepdim=True)
 
 
 def chosen(distribution: torch.Tensor, tokens: Sequence[int]) -> torch.Tensor:
+    """Picks each token's own log-prob out of its row."""
     return distribution[range(len(tokens)), list(tokens)]
 
 

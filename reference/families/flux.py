@@ -16,9 +16,9 @@ class Flux(Sd3):
         return {"guidance": torch.full((rows,), dynamics.guidance_scale, dtype=torch.float64)}
 
     def conditioning(self, model: Model, texts: Sequence[Text]) -> dict[str, Any]:
-        of_the_image = torch.tensor(places(texts[0], frame_of_the_image=1), dtype=torch.float64)
+        image_positions = torch.tensor(places(texts[0], frame_of_the_image=1), dtype=torch.float64)
         return super().conditioning(model, texts) | {
-            "img_ids": of_the_image,
+            "img_ids": image_positions,
             "txt_ids": torch.zeros(texts[0].length, 3),
         }
 

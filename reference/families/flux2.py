@@ -14,9 +14,9 @@ from trainconform.reference.model import Model
 
 class Flux2Klein(Family):
     def conditioning(self, model: Model, texts: Sequence[Text]) -> dict[str, Any]:
-        of_the_image = [(*place, 0) for place in places(texts[0], frame_of_the_image=10)]
-        of_the_text = [(0, 0, 0, token) for token in range(texts[0].length)]
-        positions = {"img_ids": torch.tensor(of_the_image), "txt_ids": torch.tensor(of_the_text)}
+        image_positions = [(*place, 0) for place in places(texts[0], frame_of_the_image=10)]
+        text_positions = [(0, 0, 0, token) for token in range(texts[0].length)]
+        positions = {"img_ids": torch.tensor(image_positions), "txt_ids": torch.tensor(text_positions)}
         return super().conditioning(model, texts) | positions
 
 

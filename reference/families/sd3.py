@@ -1,4 +1,4 @@
-"""Stable Diffusion 3: the scheduler's timestep as it is, and a pooled embedding beside the text."""
+"""Stable Diffusion 3: the model takes the scheduler's timestep unscaled, and a pooled embedding beside the text."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -22,12 +22,12 @@ class ZImage(Family):
         network: str = MAIN_NETWORK,
         dynamics: Dynamics | None = None,
     ) -> torch.Tensor:
-        given = {
+        arguments = {
             "x": [latent[:, None] for latent in latents],
             "t": 1 - torch.tensor(times, dtype=torch.float64),
             "cap_feats": [text.embeds[: text.length] for text in texts],
         }
-        return -torch.stack(model.call(network, given | {"return_dict": False})[0])[:, :, 0]
+        return -torch.stack(model.call(network, arguments | {"return_dict": False})[0])[:, :, 0]
 
 
 Z_IMAGE = ZImage(divides_time=True)

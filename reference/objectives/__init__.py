@@ -1,4 +1,4 @@
-"""The loss terms. Each is a plain function of one sample, they add up, and autograd gives the gradient.
+"""The loss terms. Each is a plain function of one sample. The terms are summed, and autograd gives the gradient.
 
-They are written with the decorator and the samples of `trainconform.objective`, just as a user's own terms are.
+They are written with the decorator and the sample types of `trainconform.objective`, just as a user's terms are.
 """

@@ -11,18 +11,23 @@ from trainconform.reference.objectives.calling import Sample, declared_term, dec
 
 
 def weighted(values: torch.Tensor, term: str, sample: Sample, formulas: Formulas) -> torch.Tensor:
+    """Multiplies the values by each weight that the user has declared for this term."""
     for formula in formulas.weights_of(term):
         values = values * declared_weight(formula, sample)
     return values
 
 
 def losses(
-    sample: Sample, ours: Mapping[str, Formula], formulas: Formulas, only: Collection[str] | None = None
+    sample: Sample, built_in: Mapping[str, Formula], formulas: Formulas, only: Collection[str] | None = None
 ) -> dict[str, torch.Tensor]:
-    """Gives each term's loss by its name. A declared term counts whether or not an option switches ours on."""
+    """Returns each term's weighted loss by its name, for all terms or `only` some.
+
+    A declared term replaces the built-in term of its name, and counts even if the options switch that one off.
+    """
     declared = formulas.terms
-    return {
-        name: weighted(declared_term(term, sample) if name in declared else term(sample), name, sample, formulas)
-        for name, term in {**ours, **declared}.items()
-        if only is None or name in only
-    }
+    by_name = {}
+    for name, term in {**built_in, **declared}.items():
+        if only is None or name in only:
+            loss = declared_term(term, sample) if name in declared else term(sample)
+            by_name[name] = weighted(loss, name, sample, formulas)
+    return by_name

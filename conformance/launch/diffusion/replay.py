@@ -1,8 +1,12 @@
-"""Runs a trainer's recorded forwards again, on weights of the suite's choice."""
+"""Runs a trainer's recorded forwards again in the oracle, on weights of the suite's choice.
+
+That shows which weights a forward really had, and what the step's backward passes add up to.
+"""
 
 from __future__ import annotations
 
 from trainconform.conformance.judging import tolerance
+from trainconform.conformance.launch.diffusion.clipped_gradient import ClippedGradient
 from trainconform.contract.launches import Round, RunSeen
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Forward, Step, Weights
@@ -11,16 +15,18 @@ from trainconform.fixtures.checkpoints.families import diffusion
 from trainconform.fixtures.checkpoints.families.base import dtype_of
 from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.reference.model import Model
-from trainconform.reference.update import clipped_by_norm
 
-# Stale outputs lie the whole way back to those of the earlier weights, and honest ones none of it.
+# On the line from the outputs of the current weights to those of the earlier ones, honest outputs lie at 0 and stale
+# outputs at 1. Beyond this point they count as stale.
 _MOST_OF_THE_WAY = 0.75
-# Rounding points in no particular direction, so it lies this many standard errors along that way only by a miracle.
+# Rounding has no preferred direction, so it never moves the outputs this many standard errors along that line.
 _CHANCE = 8
 
 
 def _replayed(run: RunSeen, model: Model, forward: Forward) -> torch.Tensor:
-    family, inputs = diffusion(run.recipe.family), dict(forward.inputs)
+    """Returns the velocities that `model` gives for the inputs of a recorded forward."""
+    family = diffusion(run.recipe.family)
+    inputs = dict(forward.inputs)
     if family.rounds_time:
         inputs["timestep"] = inputs["timestep"].to(dtype_of(run.recipe.precision))
     output = model.with_wide_time().call(forward.network, inputs | {"return_dict": False})[0]
@@ -28,10 +34,11 @@ def _replayed(run: RunSeen, model: Model, forward: Forward) -> torch.Tensor:
 
 
 def require_fresh_weights(run: RunSeen, rollout: Round, step: Step, earlier: Weights) -> None:
-    """Requires that the forwards of a step are not those of the weights before the last one.
+    """Requires that the forwards of a step were not made on the `earlier` weights, from before the last step.
 
     In a narrow dtype one step moves the outputs by little more than rounding does, but in a direction that is known.
     """
+    # The first forward of each rank is enough.
     forwards = list({forward.rank: forward for forward in reversed(step.forwards)}.values())
     if not forwards or earlier.tensors.keys() != step.weights.tensors.keys():
         return
@@ -39,9 +46,12 @@ def require_fresh_weights(run: RunSeen, rollout: Round, step: Step, earlier: Wei
         oracle.model(run.recipe, weights, torch.float64, rollout.seen.device) for weights in (step.weights, earlier)
     )
     with torch.no_grad():
-        fresh, stale = (torch.cat([_replayed(run, model, one).flatten() for one in forwards]) for model in models)
-    error, way_back = torch.cat([one.output.flatten() for one in forwards]).double() - fresh, stale - fresh
-    share = float(error @ way_back / way_back.square().sum())
+        fresh, stale = (
+            torch.cat([_replayed(run, model, forward).flatten() for forward in forwards]) for model in models
+        )
+    error = torch.cat([forward.output.flatten() for forward in forwards]).double() - fresh
+    way_back = stale - fresh
+    share = tolerance.best_factor(error, way_back)
     chance = float((error - share * way_back).square().mean().sqrt() / way_back.norm())
     if share > max(_MOST_OF_THE_WAY, _CHANCE * chance) and (error - way_back).norm() < 0.8 * error.norm():
         raise Violation(
@@ -55,15 +65,19 @@ def require_fresh_weights(run: RunSeen, rollout: Round, step: Step, earlier: Wei
         )
 
 
-def compare_with_the_passes(run: RunSeen, rollout: Round, step: Step) -> tolerance.Comparison:
+def compare_with_backward_passes(run: RunSeen, rollout: Round, step: Step) -> tolerance.Comparison:
     """Holds a step's gradient against the sum of its backward passes, from the gradients at the model's outputs."""
 
-    def gradient(dtype: torch.dtype, eps: float) -> torch.Tensor:
+    def sum_of_passes(dtype: torch.dtype) -> torch.Tensor:
         model = oracle.model(run.recipe, step.weights, dtype, rollout.seen.device)
-        parts = ((_replayed(run, model, one) * one.gradient).sum() for one in step.forwards if one.gradient is not None)
-        return clipped_by_norm(
-            model.gradient(torch.stack(list(parts)).sum()) / run.ranks, run.recipe.max_grad_norm, eps
-        )
+        # Each of these has the same gradient by the weights as the trainer's loss had through that forward.
+        losses = [
+            (_replayed(run, model, forward) * forward.gradient).sum()
+            for forward in step.forwards
+            if forward.gradient is not None
+        ]
+        return model.gradient(torch.stack(losses).sum()) / run.ranks
 
-    exact, rounded = gradient(torch.float64, 1e-6), gradient(torch.float32, 0)
-    return tolerance.worst([tolerance.compare(got, exact, rounded, least_scale=1e-9) for got in step.gradients])
+    exact, rounded = sum_of_passes(torch.float64), sum_of_passes(torch.float32)
+    expected = ClippedGradient(exact, rounded, run.recipe.max_grad_norm, least_scale=1e-9)
+    return tolerance.worst([expected.compare(got) for got in step.gradients])

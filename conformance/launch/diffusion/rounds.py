@@ -1,4 +1,4 @@
-"""Goes through a launch's rollouts, and says in which one a law broke."""
+"""Iterates over a launch's rollouts, and adds to each violation the run and the rollout in which it happened."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen
+from trainconform.contract.recipe import ANOTHER_NETWORK
 from trainconform.fixtures.probes.launch.paths import Stage, path_of
-from trainconform.fixtures.sweeps.trial import NotReached, Violation, part
+from trainconform.fixtures.sweeps.trial import NotCovered, NotReached, Violation, part
 
 
 def stopped_early(run: RunSeen) -> bool:
@@ -24,16 +25,23 @@ def rounds(seen: LaunchSeen, *, with_nan_reward: bool = False) -> Iterator[tuple
     If a run stopped early, it then raises `NotReached`, since the law might have broken on the missing rollouts.
     """
     for run in (seen.exact, seen.native):
-        for rollout in run.rounds[: -1 if stopped_early(run) else run.recipe.rollouts]:
+        finished = run.rounds[:-1] if stopped_early(run) else run.rounds[: run.recipe.rollouts]
+        for rollout in finished:
             if with_nan_reward or not rollout.has_nan_reward:
                 yield run, rollout
     if stopped_early(seen.exact) or stopped_early(seen.native):
         raise NotReached
 
 
+def skip_if_model_is_frozen(seen: LaunchSeen, subject: str) -> None:
+    """Reports `subject` as not covered, if the job trains some other network than the diffusion model."""
+    if seen.exact.recipe.algorithm == ANOTHER_NETWORK:
+        raise NotCovered({subject: "the job keeps the diffusion model frozen, and trains a network of its own"})
+
+
 @contextmanager
 def within(seen: LaunchSeen, run: RunSeen, rollout: Round | None, stage: Stage) -> Iterator[None]:
-    """A `part` whose violations name the run and the rollout, and mark `stage` in the picture of the launch.
+    """Opens a `part` whose violations name the run and the rollout, and mark `stage` in the picture of the launch.
 
     A pin identifies the run by its field in `seen`, since the run's name is for people and may change.
     """

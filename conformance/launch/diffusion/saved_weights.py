@@ -1,4 +1,4 @@
-"""Resuming, for a job whose checkpoints hold weights alone."""
+"""Judges the resuming of a diffusion job whose checkpoints hold only weights, and no optimizer or data position."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ROUNDING = 2**-8
 
 
 def _distance(got: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> float:
-    """In roundings, of the weight that is furthest off."""
+    """Returns how far the furthest weight is off, in units of a checkpoint's rounding."""
     if got.keys() != saved.keys():
         return math.inf
     errors = ((got[name] - weight).abs() / (_ROUNDING * weight.abs() + 1e-6) for name, weight in saved.items())
@@ -23,10 +23,12 @@ def _distance(got: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]
 
 
 def require_saved_weights(resumed: RunSeen, stopped: RunSeen) -> None:
-    """The job starts from weights that it had at the end of a rollout, or from its EMA as it has evaluated that."""
-    first, got = stopped.rounds[0].seen.weights.tensors, resumed.rounds[0].seen.weights.tensors
+    """Requires that the job starts from weights that it had after a rollout, or from an EMA that it evaluated."""
+    first = stopped.rounds[0].seen.weights.tensors
+    got = resumed.rounds[0].seen.weights.tensors
     trained = [rollout.updates[-1].after.tensors for rollout in stopped.rounds if rollout.updates]
     averages = [{**first, **decoding.weights} for decoding in stopped.decodings]
+    # Weights within two roundings of the untrained ones could not be told from them.
     moved = [weights for weights in (*trained, *averages) if _distance(weights, first) > 2]
     nearest = min((_distance(got, weights) for weights in moved), default=math.inf)
     if nearest <= 1:

@@ -1,4 +1,4 @@
-"""Compares two sets of weights."""
+"""Compares two sets of a diffusion model's weights, and says which set a rollout should have been sampled on."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from trainconform.conformance.judging import tolerance
+from trainconform.contract.launches import Round, RunSeen
 from trainconform.contract.lazy import torch
+from trainconform.contract.observation import Weights
 from trainconform.contract.recipe import Precision
 from trainconform.fixtures.sweeps.evidence import Deviation
 
@@ -15,7 +17,7 @@ from trainconform.fixtures.sweeps.evidence import Deviation
 _ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 2e-2}
 
 
-class Furthest(NamedTuple):
+class WrongWeight(NamedTuple):
     name: str
     error: float
     evidence: object
@@ -27,8 +29,8 @@ class Furthest(NamedTuple):
 
 def furthest_weight(
     got: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], precision: Precision
-) -> Furthest | None:
-    """Gives the weight that is furthest off and by how much, or None if all are within rounding."""
+) -> WrongWeight | None:
+    """Returns the weight that is furthest off and by how much, or None if all are within rounding."""
 
     def error(name: str) -> float:
         if name not in got or got[name].shape != expected[name].shape:
@@ -45,10 +47,18 @@ def furthest_weight(
         return None
     furthest = max(wrong, key=errors.__getitem__)
     if math.isinf(errors[furthest]):
-        return Furthest(furthest, math.inf, {name for name in wrong if math.isinf(errors[name])})
+        return WrongWeight(furthest, math.inf, {name for name in wrong if math.isinf(errors[name])})
     all_got, all_expected = (
         torch.cat([side[name].double().flatten() for name in sorted(expected)]) for side in (got, expected)
     )
     values = (all_got - all_expected) / all_expected.norm()
-    evidence = Deviation(values, _ROUNDING[precision], tolerance.DRIFTS[precision], precision != "fp32")
-    return Furthest(furthest, errors[furthest], evidence)
+    evidence = Deviation(values, _ROUNDING[precision], tolerance.DRIFTS[precision], is_coarse=precision != "fp32")
+    return WrongWeight(furthest, errors[furthest], evidence)
+
+
+def samplers_weights(run: RunSeen, rollout: Round) -> Weights:
+    """Returns the weights that a rollout should be sampled on. An EMA is taken as seen; launch.update judges it."""
+    weights = rollout.seen.weights
+    if run.recipe.samples_with_ema and rollout.sampled_on:
+        return Weights({**weights.tensors, **rollout.sampled_on.weights}, weights.trainable)
+    return weights

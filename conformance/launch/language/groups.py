@@ -1,4 +1,4 @@
-"""Which prompts a language job draws, and whether each gets a group of samples that can differ."""
+"""Judges `launch.groups` for a language job: each prompt gets its turn, and a whole group of samples that differ."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from trainconform.fixtures.sweeps.trial import Violation
 
 
 def _sizes_by_rollout(run: JobRun) -> list[Counter[str]]:
+    """Returns, for each rollout, how many samples each of its prompts got."""
     sizes: dict[int, Counter[str]] = defaultdict(Counter)
     for sample in run.samples:
         sizes[sample.rollout][sample.group] += 1
@@ -20,43 +21,53 @@ def _sizes_by_rollout(run: JobRun) -> list[Counter[str]]:
 
 
 def _require_whole_groups(run: JobRun) -> None:
-    options, rollouts, line = run.options, _sizes_by_rollout(run), run.samples[0].request.line
+    options = run.options
+    rollouts = _sizes_by_rollout(run)
     size = options.group_size or min(min(sizes.values()) for sizes in rollouts)
     for sizes in rollouts:
         if any(count % size for count in sizes.values()) or sizes.total() < (options.samples_per_rollout or 0):
             groups = plural(options.samples_per_rollout // size, "group") if options.samples_per_rollout else "groups"
-            expected = (
-                f"{groups} of {size} ({options.flag('group_size')})" if options.group_size else "groups of one size"
-            )
-            got, evidence = f"groups of {runs(tuple(sizes.values()))}", sorted(sizes.values())
+            asked = f"{groups} of {size} ({options.flag('group_size')})"
             raise Violation(
-                "the groups are not whole", kind="group-sizes", expected=expected, got=got, evidence=evidence, line=line
+                "the groups are not whole",
+                kind="group-sizes",
+                expected=asked if options.group_size else "groups of one size",
+                got=f"groups of {runs(tuple(sizes.values()))}",
+                evidence=sorted(sizes.values()),
+                line=run.samples[0].request.line,
             )
 
 
 def _require_distinct_noise(run: JobRun) -> None:
-    def violation(kind: str, got: str, sample: Sample) -> Violation:
-        summary, expected = "samples share their noise", "a random draw of its own for each"
-        return Violation(summary, kind=kind, expected=expected, got=got, line=sample.request.line)
+    """Requires that no two samples of a prompt, and no two requests of a rank, start from one random state."""
 
-    first_with: dict[object, Sample] = {}
+    def violation(kind: str, got: str, sample: Sample) -> Violation:
+        expected = "a random draw of its own for each"
+        return Violation("samples share their noise", kind=kind, expected=expected, got=got, line=sample.request.line)
+
+    first_by_draw: dict[object, Sample] = {}
+    first_by_rank: dict[object, Sample] = {}
     for sample in run.samples:
-        request, row = sample.request, sample.turns[0].row
+        request = sample.request
         if request.decoding.is_greedy:
             raise violation("greedy", "greedy decoding, under which a group is copies of one sample", sample)
-        if (other := first_with.setdefault((request.random_state, row, sample.group), sample)) is not sample:
-            got = f"ranks {other.request.rank} and {request.rank} draw a prompt's samples from one random state"
-            raise violation("shared-noise", got if other.request.rank != request.rank else "a repeated seed", sample)
-        if first_with.setdefault((request.random_state, request.rank), sample).request is not request:
+        twin = first_by_draw.setdefault((request.random_state, sample.turns[0].row, sample.group), sample)
+        if twin is not sample:
+            got = f"ranks {twin.request.rank} and {request.rank} draw a prompt's samples from one random state"
+            raise violation("shared-noise", got if twin.request.rank != request.rank else "a repeated seed", sample)
+        if first_by_rank.setdefault((request.random_state, request.rank), sample).request is not request:
             raise violation("repeated-seed", "two requests that start from one state of the generator", sample)
 
 
 def _require_turns(seen: JobSeen, run: JobRun) -> None:
+    """Requires that prompts do not repeat within an epoch, from rollout to rollout, or from rank to rank."""
+
     def violation(expected: str, got: str) -> Violation:
         summary = "prompts come again before the others have had their turn"
         return Violation(summary, kind="turns", expected=expected, got=got, line=run.samples[0].request.line)
 
-    options, rollouts = run.options, _sizes_by_rollout(run)
+    options = run.options
+    rollouts = _sizes_by_rollout(run)
     if options.rollouts_per_epoch and options.group_size and seen.declared.policy(Launch).prompt_order != "random":
         first_epoch = sum(rollouts[: options.rollouts_per_epoch], Counter[str]())
         # A job that draws further prompts in place of useless ones runs through its few rows sooner.

@@ -1,4 +1,4 @@
-"""Whether each request is the chat template of its conversation, and each further turn extends the last."""
+"""Judges `launch.prompt`: each request is the chat template of its conversation, and each turn extends the last."""
 
 from __future__ import annotations
 
@@ -14,34 +14,47 @@ from trainconform.fixtures.sweeps.trial import Remark, Violation
 
 
 def data_rows(run: JobRun) -> Sequence[DataRow]:
-    """Those that a known trainer was given, or else all that the job has loaded."""
+    """Returns the rows of data that a known trainer was given as prompts, or else all that the job has loaded."""
     rows = [row for event in run.trace.all(DataGiven) for row in event.rows]
     return [row for row in rows if row.is_a_prompt] or rows
 
 
-def rows_of(run: JobRun, sample: Sample, rows: Sequence[DataRow]) -> list[DataRow]:
-    """The rows of which its prompt holds the most text. Several may have one prompt."""
-    prompt = "".join(run.prompt_texts[sample.prompt.tokens].split())
-    held = [sum(len(text) for text in set(row.prompt_texts) if "".join(text.split()) in prompt) for row in rows]
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
+def source_rows(run: JobRun, sample: Sample, rows: Sequence[DataRow]) -> list[DataRow]:
+    """Returns the rows that the sample's prompt may come from, which are those whose text it holds the most of."""
+    prompt = _without_spaces(run.prompt_texts[sample.prompt.tokens])
+    held = [sum(len(text) for text in set(row.prompt_texts) if _without_spaces(text) in prompt) for row in rows]
     return [row for row, length in zip(rows, held, strict=True) if length == max(held)]
 
 
 def _difference(run: JobRun, expected: Tokens, got: Tokens) -> str:
+    """Describes the first place at which two lists of tokens differ."""
     changes = SequenceMatcher(None, expected, got, autojunk=False).get_opcodes()
     _, start, end, got_start, got_end = next(change for change in changes if change[0] != "equal")
-    place = "at its start" if not start else "at its end" if end == len(expected) else "in its middle"
+    if start == 0:
+        place = "at its start"
+    elif end == len(expected):
+        place = "at its end"
+    else:
+        place = "in its middle"
     lacking, added = quoted(run, expected[start:end]), quoted(run, got[got_start:got_end])
-    if start == end or got_start == got_end:
-        return f"{place} it has {added} more" if start == end else f"{place} it lacks {lacking}"
+    if start == end:
+        return f"{place} it has {added} more"
+    if got_start == got_end:
+        return f"{place} it lacks {lacking}"
     return f"{place} it has {added} for {lacking}"
 
 
 def _has_its_end(template: Template) -> bool:
-    """Only the last tokens count, since a prompt that is cut may be decoded and encoded again."""
+    """Whether the request ends as the template does. A cut prompt may be encoded again, so only 3 tokens count."""
     return template.tokens_in_request[-3:] == template.tokens[-3:]
 
 
-def _fits(template: Template, longest: int | None) -> bool:
+def _follows_its_template(template: Template, longest: int | None) -> bool:
+    """Whether the request begins with the template's tokens, or is a long prompt that is cut as declared."""
     expected, got = template.tokens, template.tokens_in_request
     return begins_with(got, expected) or (longest is not None and len(expected) > longest and _has_its_end(template))
 
@@ -50,29 +63,34 @@ def _require_first_turn(run: JobRun, sample: Sample, rows: Sequence[DataRow]) ->
     def violation(kind: str, summary: str, expected: str, got: str, blame: str = "") -> Violation:
         return Violation(summary, kind=kind, expected=expected, got=got, blame=blame, line=sample.request.line)
 
-    prompt, longest = sample.prompt, run.options.longest_prompt
-    if prompt.template and not _fits(prompt.template, longest):
+    prompt = sample.prompt
+    longest = run.options.longest_prompt
+    if prompt.template and not _follows_its_template(prompt.template, longest):
         expected = "the template's tokens, with the generation prompt, the tools and the template's options"
         got = _difference(run, prompt.template.tokens, prompt.template.tokens_in_request)
         hint = f"if it is cut on purpose, add to the settings: job.options.longest-prompt = {len(prompt.tokens)}"
-        blame = hint * (got.startswith("at its start it lacks") and _has_its_end(prompt.template))
+        is_cut = got.startswith("at its start it lacks") and _has_its_end(prompt.template)
         summary = "a request is not the chat template of its conversation"
-        raise violation("other-template", summary, expected, got, blame)
+        raise violation("other-template", summary, expected, got, hint if is_cut else "")
     if not prompt.has_its_images:
-        summary, got = "a request does not have its prompt's images", f"none, or another prompt's, for {sample}"
+        summary = "a request does not have its prompt's images"
+        got = f"none, or another prompt's, for {sample}"
         raise violation("other-images", summary, "the images that the processor was given with it", got)
     if prompt.is_expanded_twice:
-        summary, got = "the engine expands a prompt's images a second time", f"the processor's tokens, for {sample}"
+        summary = "the engine expands a prompt's images a second time"
+        got = f"the processor's tokens, for {sample}"
         blame = "so it samples after other tokens than are trained; give it those of the tokenizer alone"
         raise violation("expanded-twice", summary, "one placeholder for each image", got, blame)
     if not prompt.template and prompt.tokens[:2] == (sample.request.decoding.pad_token,) * 2:
         summary = "a request has padding that no attention mask hides"
         raise violation("padding", summary, "the prompt's tokens alone", quoted(run, prompt.tokens))
-    candidates, text = rows_of(run, sample, rows), "".join(run.prompt_texts[prompt.tokens].split())
+    candidates = source_rows(run, sample, rows)
+    text = _without_spaces(run.prompt_texts[prompt.tokens])
     if len(candidates) == 1 < len(rows) and candidates[0].is_a_prompt and not longest:
         for message in candidates[0].prompt_texts:
-            if "".join(message.split()) not in text and message.isascii():
-                summary, got = "a request lacks a part of its prompt", f"one without {shortened(message, 60)!r}"
+            if _without_spaces(message) not in text and message.isascii():
+                summary = "a request lacks a part of its prompt"
+                got = f"one without {shortened(message, 60)!r}"
                 raise violation("lost-message", summary, "every message of its row of the data", got)
 
 
@@ -86,13 +104,15 @@ def require_prompts(seen: JobSeen) -> Remark:
             for sample in run.samples:
                 if turn := sample.broken_turn:
                     so_far = (*sample.prompt.tokens, *sample.tokens)
-                    summary, expected = (
+                    raise Violation(
                         "a next turn does not extend the tokens of the last",
-                        "the tokens so far, and more",
+                        kind="other-history",
+                        expected="the tokens so far, and more",
+                        got=_difference(run, so_far, turn.prompt.tokens),
+                        line=turn.request.line,
                     )
-                    got = _difference(run, so_far, turn.prompt.tokens)
-                    raise Violation(summary, kind="other-history", expected=expected, got=got, line=turn.request.line)
-    samples, unjudged = seen.exact.samples, {}
+    samples = seen.exact.samples
+    unjudged = {}
     has_tools = any(sample.prompt.template and sample.prompt.template.has_tools for sample in samples)
     if has_tools and not any(len(sample.turns) > 1 for sample in samples):
         was_called = any(TOOL_CALL in sample.traits for sample in samples)

@@ -1,4 +1,4 @@
-"""Whether each reward is computed for its own sample, and moves that sample in the right direction."""
+"""Judges `launch.rewards` for a language job: each reward is computed for its own sample, and moves that sample."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from trainconform.conformance.launch.language.prompts import data_rows, rows_of
+from trainconform.conformance.launch.language.prompts import data_rows, source_rows
 from trainconform.conformance.launch.language.runs import declared_weights, finished, has_own_objective, within
 from trainconform.contract.errors import shortened
 from trainconform.contract.formulas import KL
@@ -16,24 +16,28 @@ from trainconform.contract.trace.language import Rewarded
 from trainconform.fixtures.jobs.language.painting import painted
 from trainconform.fixtures.sweeps.trial import Remark, Violation
 
-# In standard deviations of the group. No baseline that trainers use lies so far from its mean.
+# A reward that lies this many standard deviations from its group's mean is clearly better or worse. No baseline that
+# trainers use lies so far from the mean.
 _CLEARLY = 0.7
-# As shares of the step's usual weight.
+# The least pushes the wrong way that count, without a KL term and with one, as shares of the step's usual weight.
 _NO_WEIGHT, _CLEAR_PUSH = 0.03, 0.3
 
 
-def _misplaced(event: Rewarded, name: str, expected: str) -> Violation:
+def _misplaced_argument(event: Rewarded, name: str, expected: str) -> Violation:
     summary = f"the reward function {event.function} gets another prompt's `{name}`"
     got = repr(shortened(event.arguments[name], 80))
     return Violation(summary, kind="other-columns", expected=expected, got=got, line=event.line)
 
 
 def _require_own_rows(run: JobRun, events: Sequence[Rewarded], samples: dict[int, Sample]) -> set[str]:
-    """An argument that is a value of some row of the data must be one of this prompt's row. Gives the others."""
+    """Requires that an argument which comes from the data has the value in its own prompt's row.
+
+    Returns the names of the other arguments, which the job has made itself.
+    """
     rows = data_rows(run)
     in_the_data = {value for row in rows for value in row.columns.values()}
     by_prompt = {sample.prompt.tokens: sample for sample in samples.values()}
-    rows_by_prompt = {tokens: rows_of(run, sample, rows) for tokens, sample in by_prompt.items()}
+    rows_by_prompt = {tokens: source_rows(run, sample, rows) for tokens, sample in by_prompt.items()}
     # An argument of the job's own making, such as a length, may equal a value of the data now and then.
     made_by_the_job = {name for event in events for name, text in event.arguments.items() if text not in in_the_data}
     for event in events:
@@ -41,12 +45,17 @@ def _require_own_rows(run: JobRun, events: Sequence[Rewarded], samples: dict[int
         for name, text in event.arguments.items():
             if name not in made_by_the_job and all(text not in row.columns.values() for row in its_rows):
                 right = its_rows[0].columns.get(name)
-                raise _misplaced(event, name, repr(shortened(right, 80)) if right else "the value in its prompt's row")
+                raise _misplaced_argument(
+                    event, name, repr(shortened(right, 80)) if right else "the value in its prompt's row"
+                )
     return made_by_the_job
 
 
 def _follows_the_prompts(events: Sequence[Rewarded], name: str, samples: dict[int, Sample]) -> bool:
-    """Raises for an argument that has a value for each prompt, and deals these out across the groups."""
+    """Whether an argument that the job has made varies with the prompt, and with nothing else.
+
+    Raises if it has as many values as there are prompts, but spreads each value over several groups.
+    """
     by_rollout: dict[int, list[tuple[str, str]]] = defaultdict(list)
     for event in events:
         sample = samples[event.sample or 0]
@@ -54,67 +63,77 @@ def _follows_the_prompts(events: Sequence[Rewarded], name: str, samples: dict[in
     is_dealt_out = []
     for pairs in by_rollout.values():
         groups, values = (Counter(column) for column in zip(*pairs, strict=True))
-        has_one_for_each = sorted(groups.values()) == sorted(values.values()) and min(groups.values()) > 1
-        is_dealt_out.append(has_one_for_each and len(set(pairs)) > len(groups))
+        has_a_value_per_group = sorted(groups.values()) == sorted(values.values()) and min(groups.values()) > 1
+        is_dealt_out.append(has_a_value_per_group and len(set(pairs)) > len(groups))
     all_pairs = {pair for pairs in by_rollout.values() for pair in pairs}
-    values_in_all, most_groups = len({value for _, value in all_pairs}), max(len(dict(p)) for p in by_rollout.values())
+    distinct_values = len({value for _, value in all_pairs})
+    most_groups = max(len({group for group, _ in pairs}) for pairs in by_rollout.values())
     # A flag of each sample may split evenly by chance, but it has the same few values in every rollout.
-    if all(is_dealt_out) and values_in_all > most_groups:
-        raise _misplaced(events[0], name, "one value for all samples of a prompt")
-    return values_in_all > 1 and len(all_pairs) == len(dict(all_pairs))
+    if all(is_dealt_out) and distinct_values > most_groups:
+        raise _misplaced_argument(events[0], name, "one value for all samples of a prompt")
+    has_one_value_per_group = len(all_pairs) == len({group for group, _ in all_pairs})
+    return distinct_values > 1 and has_one_value_per_group
 
 
 def _require_own_arguments(run: JobRun) -> set[str]:
-    """Gives the arguments that depend on the prompt, and that no row of the data has."""
+    """Judges the reward functions' arguments. Returns those that follow the prompt but are not in the data."""
     samples = {sample.number: sample for sample in run.samples}
     for event in run.trace.all(Rewarded):
         if event.strays:
             summary = f"the reward function {event.function} is not given each sample's own `{event.strays[0]}`"
-            expected, got = "the same completion in every argument", "another sample's, or none"
+            expected = "the same completion in every argument"
+            got = "another sample's, or none"
             raise Violation(summary, kind="other-completion", expected=expected, got=got, line=event.line)
     events = [event for event in run.trace.all(Rewarded) if event.sample in samples]
     by_argument: dict[tuple[str, str], list[Rewarded]] = defaultdict(list)
     for name in sorted(_require_own_rows(run, events, samples)):
-        for event in (event for event in events if name in event.arguments):
-            by_argument[event.function, name].append(event)
+        for event in events:
+            if name in event.arguments:
+                by_argument[event.function, name].append(event)
     derived = {name for (_, name), given in by_argument.items() if _follows_the_prompts(given, name, samples)}
     for _, trained in run.all_trained():
         if trained.sample.reward is None and trained.has_gradient.any():
-            summary, got = "a sample is trained on that no reward function was given", str(trained.sample)
+            summary = "a sample is trained on that no reward function was given"
+            got = str(trained.sample)
             raise Violation(summary, kind="unscored", expected="a reward for each", got=got, line=trained.loss_line)
     return derived
 
 
 def _peers(run: JobRun) -> list[list[Sample]]:
-    """The groups. Where each prompt has one sample, that can only be held against its rollout."""
+    """Returns the sets within which rewards are compared: the groups, or the rollouts if each prompt has one sample."""
     if any(len(group) > 1 for group in run.groups()):
         return run.groups()
     return [list(samples) for _, samples in groupby(run.samples, key=lambda sample: sample.rollout)]
 
 
 def _standings(seen: JobSeen, group: Sequence[Sample]) -> dict[Sample, int]:
-    """1 for a sample that is clearly better than its group, and -1 for one that is clearly worse."""
+    """Returns 1 for each sample that is clearly better than its group, and -1 for each that is clearly worse."""
     rewards = {sample: sample.reward for sample in group if sample.reward is not None}
-    if len(set(values := list(rewards.values()))) < 2:
+    values = list(rewards.values())
+    if len(set(values)) < 2:
         return {}
-    mean, margin = statistics.fmean(values), _CLEARLY * statistics.pstdev(values)
+    mean = statistics.fmean(values)
+    margin = _CLEARLY * statistics.pstdev(values)
     # An objective of the job's own may shape the rewards, and then only the extremes are certain.
     is_loose = has_own_objective(seen) or group[0].group != group[-1].group
     low, high = (min(values), max(values)) if is_loose else (mean - margin, mean + margin)
-    return {sample: (reward >= high) - (reward <= low) for sample, reward in rewards.items()}
+    better = {sample: 1 for sample, reward in rewards.items() if reward >= high}
+    worse = {sample: -1 for sample, reward in rewards.items() if reward <= low}
+    return better | worse
 
 
-def _distance_at_sampling(sample: Sample) -> float:
+def _kl_when_sampled(sample: Sample) -> float:
     old, reference = sample.old_log_probs, sample.reference_log_probs
     return 0.0 if old is None or reference is None else float((old - reference).sum())
 
 
 def _push_despite_kl(run: JobRun, trained: Trained, group: Sequence[Sample], standing: int) -> float:
-    """The mean weight of the tokens that a KL term of any size would push the same way as their reward."""
-    sample, objective = trained.sample, run.options.objective
+    """Returns the mean weight of the tokens that a KL term of any size would push the same way as their reward."""
+    sample = trained.sample
+    objective = run.options.objective
     if sample.reference_log_probs is None:
         return 0.0
-    penalty = _distance_at_sampling(sample) - statistics.fmean(map(_distance_at_sampling, group))
+    penalty = _kl_when_sampled(sample) - statistics.fmean(map(_kl_when_sampled, group))
     may_be_in_the_reward = objective is None or objective.reward_kl_beta
     agrees = standing * (trained.log_probs - sample.reference_log_probs) <= 0
     if not agrees.any() or (may_be_in_the_reward and standing * penalty > 1e-3):
@@ -131,29 +150,36 @@ def _is_declared_otherwise(seen: JobSeen, run: JobRun, step: Step, trained: Trai
 
 
 def _require_directions(seen: JobSeen, run: JobRun, step: Step) -> bool:
-    """Gives whether some sample is pushed against its reward where the user's formulas allow that."""
+    """Requires that no clearly better sample is pushed down, and no clearly worse one up.
+
+    Returns whether some sample was excused from that by the user's formulas.
+    """
     is_excused = False
     has_kl = run.options.kl_beta if run.options.kl_beta is not None else bool(run.untracked_rows)
     usual = statistics.fmean([float(trained.weights.abs().mean()) for trained in step.trained] or [0])
     for group in _peers(run):
         standings = _standings(seen, group)
-        for trained in (trained for trained in step.trained if standings.get(trained.sample)):
-            sample, standing = trained.sample, standings[trained.sample]
+        for trained in step.trained:
+            sample = trained.sample
+            if not (standing := standings.get(sample)):
+                continue
             # Once the model has moved, a KL term may outweigh an advantage.
             if step.number and has_kl:
-                push, least = _push_despite_kl(run, trained, group, standing), _CLEAR_PUSH * usual
+                push = _push_despite_kl(run, trained, group, standing)
+                least = _CLEAR_PUSH * usual
             else:
-                push, least = float(trained.weights.mean()), _NO_WEIGHT * usual
+                push = float(trained.weights.mean())
+                least = _NO_WEIGHT * usual
             if standing * push < -least:
                 if _is_declared_otherwise(seen, run, step, trained, standing):
                     is_excused = True
                     continue
-                rewards = ", ".join(f"{other.reward:.2f}" for other in group if other.reward is not None)
-                better, up, down = ("better", "up", "down") if standing > 0 else ("worse", "down", "up")
+                rewards = ", ".join(f"{peer.reward:.2f}" for peer in group if peer.reward is not None)
+                comparison, right_way, wrong_way = ("better", "up", "down") if standing > 0 else ("worse", "down", "up")
                 raise Violation(
-                    f"a sample that is {better} than its group is pushed {down}",
+                    f"a sample that is {comparison} than its group is pushed {wrong_way}",
                     kind="wrong-direction",
-                    expected=f"{sample} pushed {up}: its reward is {sample.reward:.2f}, among {rewards}",
+                    expected=f"{sample} pushed {right_way}: its reward is {sample.reward:.2f}, among {rewards}",
                     got=f"a mean weight of {push:.2g} on its tokens",
                     blame="its advantage is another sample's, is taken over another group, or has the wrong sign",
                     line=trained.loss_line,
@@ -163,11 +189,16 @@ def _require_directions(seen: JobSeen, run: JobRun, step: Step) -> bool:
 
 
 def require_rewards(seen: JobSeen) -> Remark:
-    derived, is_excused = set[str](), False
+    derived: set[str] = set()
+    is_excused = False
     for run in finished(seen):
         with within(seen, run):
             derived |= _require_own_arguments(run)
-        for step in run.steps[: 1 if has_own_objective(seen) else None] if run.options.follows_rewards else ():
+        if not run.options.follows_rewards:
+            continue
+        # An unknown objective may have terms that outweigh an advantage, once the model has moved.
+        steps = run.steps[:1] if has_own_objective(seen) else run.steps
+        for step in steps:
             with within(seen, run, step.number):
                 is_excused |= _require_directions(seen, run, step)
     why = "it is no value of a data set that the suite has seen, so only its agreement within a group was judged"

@@ -1,4 +1,7 @@
-"""Goes through a job's runs, and says in which one a law broke."""
+"""Iterates over a language job's runs, and adds to each violation the run in which it happened.
+
+It also has the small questions about a job that several laws ask.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,20 @@ from contextlib import contextmanager
 
 from trainconform.contract.errors import shortened
 from trainconform.contract.language_job import JobRun, JobSeen, Step, Trained
+from trainconform.contract.lazy import torch
 from trainconform.contract.policies import Launch
 from trainconform.contract.token_recipe import TokenRecipe
 from trainconform.fixtures.jobs.language import expected
 from trainconform.fixtures.sweeps.trial import NotReached, Violation, part
 
 OWN_OBJECTIVE = "If that is meant, declare it with --set launch.unknown=own-objective"
+OUTPUTS_ALONE = "the outputs of that sample alone, on the weights of that moment"
 _MOST_CHARACTERS = 80
-_OF_RANKS = ("dies", "hangs", "deadlock", "other-gradients")
+_FAULTS_OF_RANKS = ("dies", "hangs", "deadlock", "other-gradients")
 
 
 def finished(seen: JobSeen) -> Iterator[JobRun]:
-    """A law that holds on these may still break on a run that stopped short, and so is not passed then."""
+    """Yields the runs that came to their end. If any did not, it then raises `NotReached`, which is no pass."""
     runs = [run for run in seen.runs if run.steps and not run.stopped_early]
     yield from runs
     if len(runs) < len(seen.runs):
@@ -26,22 +31,26 @@ def finished(seen: JobSeen) -> Iterator[JobRun]:
 
 
 def has_own_objective(seen: JobSeen) -> bool:
+    """Whether the user has declared that the job's objective is one that the oracle does not know."""
     return seen.declared.policy(Launch).unknown == "own-objective"
 
 
-def masks_truncated(seen: JobSeen, run: JobRun) -> bool:
-    return expected.masks_truncated(run, seen.declared)
-
-
 def declared_weights(seen: JobSeen, run: JobRun, step: Step) -> dict[Trained, expected.ExpectedWeights]:
-    """Gives the weights of the user's formulas, or nothing if there are none.
+    """Returns the token weights under the user's formulas, or nothing if there are no formulas.
 
-    The trace laws ask before they blame a job. They need only signs and zeros, which no aggregation changes.
+    Other laws ask this before they blame a job. They need only signs and zeros, which no aggregation changes.
     """
     if not seen.declared.objective_file.of_tokens:
         return {}
     objective = next(expected.lawful_objectives(run, run.options.objective or TokenRecipe(), seen.declared))
     return {weights.trained: weights for weights in expected.Expectation(run, objective).of_step(step)}
+
+
+def hidden_state_error(error: torch.Tensor) -> str:
+    """Words the relative errors of a sample's hidden states, for a violation."""
+    if error.max() >= 0.01:
+        return f"hidden states that are off by up to {float(error.max()):.0%}"
+    return "other hidden states"
 
 
 def quoted(run: JobRun, tokens: Sequence[int]) -> str:
@@ -50,16 +59,16 @@ def quoted(run: JobRun, tokens: Sequence[int]) -> str:
 
 @contextmanager
 def within(seen: JobSeen, run: JobRun, *place: object) -> Iterator[None]:
-    """A `part` of a job. A pin knows the run by its place among the runs, since its name is for people to read."""
+    """Opens a `part` whose violations name the run. A pin knows the run by its index, since its name may change."""
 
     def locate(violation: Violation) -> None:
         violation.summary += f" ({run.name})"
-        if run.ended.ranks > seen.real_ranks == 1 and violation.kind in _OF_RANKS:
-            hint = 'If the job only ever runs on one rank, add to the settings: job.keep = ["ranks"]'
-            violation.blame = f"{violation.blame}. {hint}" if violation.blame else hint
+        hints = [violation.blame]
+        if run.ended.ranks > seen.real_ranks == 1 and violation.kind in _FAULTS_OF_RANKS:
+            hints.append('If the job only ever runs on one rank, add to the settings: job.keep = ["ranks"]')
         if methods := [f"{name} ({file}:{line})" for name, (file, line) in run.options.overriding.items()]:
-            hint = f"The trainer's class overrides {', '.join(methods)}"
-            violation.blame = f"{violation.blame}. {hint}" if violation.blame else hint
+            hints.append(f"The trainer's class overrides {', '.join(methods)}")
+        violation.blame = ". ".join(filter(None, hints))
 
     with part([*seen.runs, seen.resumed].index(run), *place, amend=locate):
         yield

@@ -1,4 +1,7 @@
-"""Whether a step takes the sum of its backward passes, alike on all ranks and clipped as asked, at the right rate."""
+"""Judges `launch.update` for a language job, which covers all that follows the backward passes.
+
+A step takes their sum, alike on all ranks and clipped as asked, and applies it by Adam at its schedule's rate.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import pairwise, product
 
+from trainconform.conformance.judging.tolerance import best_factor
 from trainconform.conformance.launch.language.runs import finished, within
 from trainconform.contract.language_job import JobRun, JobSeen, Step
 from trainconform.contract.lazy import torch
@@ -25,7 +29,7 @@ def values_of(pieces: Mapping[str, Piece]) -> dict[str, torch.Tensor]:
 
 
 def sum_of_passes(step: Step) -> dict[str, torch.Tensor]:
-    """The mean over the ranks."""
+    """Returns the sum of the step's backward passes, averaged over the ranks and without the loss scale."""
     sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
     for accumulated, _, _ in step.ranks:
         for name, tensor in accumulated.sums.items():
@@ -34,13 +38,13 @@ def sum_of_passes(step: Step) -> dict[str, torch.Tensor]:
 
 
 def gain(step: Step) -> float | None:
-    """By what the sum of the backward passes was multiplied on its way to the optimizer."""
+    """Returns the factor by which that sum was multiplied on its way to the optimizer, or None if it is zero."""
     got, passes = vectors(values_of(step.ranks[0].before.gradients), sum_of_passes(step))
-    return float(got @ passes / passes.square().sum()) if passes.any() else None
+    return best_factor(got, passes) if passes.any() else None
 
 
 def reductions(run: JobRun) -> set[int]:
-    """A trainer that the suite does not know may add the ranks' gradients up, where others average them."""
+    """Returns the factors that reducing over ranks may put on their mean. An unknown trainer may take their sum."""
     return {1} if run.library else {1, run.ended.ranks}
 
 
@@ -51,40 +55,35 @@ def _violation(step: Step, kind: str, summary: str, expected: object, got: objec
 
 
 def _require_alike_ranks(run: JobRun, step: Step) -> None:
-    for what in ("weights", "gradients"):
-        first, *others = vectors(*(values_of(getattr(rank.before, what)) for rank in step.ranks))
-        if (error := max((distance(other, first) for other in others), default=0)) > _ROUNDING[run.precision] / 10:
-            blame = "the gradients are not reduced over the ranks, as when a forward goes round DDP's wrapper"
-            summary, got = f"the ranks hold different {what}", f"a relative difference of {error:.2g}"
-            raise _violation(step, f"other-{what}", summary, "the same on all", got, blame * (what == "gradients"))
+    unreduced = "the gradients are not reduced over the ranks, as when a forward goes round DDP's wrapper"
+    for field, blame in [("weights", ""), ("gradients", unreduced)]:
+        first, *rest = vectors(*(values_of(getattr(rank.before, field)) for rank in step.ranks))
+        error = max((distance(vector, first) for vector in rest), default=0)
+        if error > _ROUNDING[run.precision] / 10:
+            got = f"a relative difference of {error:.2g}"
+            raise _violation(step, f"other-{field}", f"the ranks hold different {field}", "the same on all", got, blame)
 
 
-def _require_the_sum_of_passes(run: JobRun, step: Step, before: Step | None) -> None:
-    old = values_of(before.ranks[0].before.gradients) if before else {}
+def _require_the_sum_of_passes(run: JobRun, step: Step, previous: Step | None) -> None:
+    """Requires that the optimizer's gradient is a positive multiple of that sum. The multiple is judged apart."""
+    old = values_of(previous.ranks[0].before.gradients) if previous else {}
     got, passes, old_gradient = vectors(values_of(step.ranks[0].before.gradients), sum_of_passes(step), old)
     if not got.isfinite().all():
-        raise _violation(
-            step,
-            "not-finite",
-            "the gradient is not finite",
-            "finite values",
-            "NaN or infinity",
-            _why_not_finite(run, step),
-        )
+        blame = _why_not_finite(run, step)
+        raise _violation(step, "not-finite", "the gradient is not finite", "finite values", "NaN or infinity", blame)
     factor = gain(step) or 0.0
-    if (error := distance(got, factor * passes)) > _ROUNDING[run.precision] or (passes.any() and factor <= 0):
-        both = torch.stack([passes, old_gradient], 1)
-        explained = both @ torch.linalg.lstsq(both, got[:, None], driver="gelsd").solution[:, 0]
-        is_stale = old_gradient.any() and distance(got, explained) < error / 10
-        blame = (
-            "the gradient of the step before was not cleared"
-            if is_stale
-            else "the gradient is cleared, clipped or changed between the passes, or is not reduced as a whole"
-        )
-        summary, expected = "the gradient is not the sum of the step's backward passes", "each pass once"
-        raise _violation(
-            step, "stale" if is_stale else "other-sum", summary, expected, f"a relative error of {error:.2g}", blame
-        )
+    error = distance(got, factor * passes)
+    if error > _ROUNDING[run.precision] or (passes.any() and factor <= 0):
+        basis = torch.stack([passes, old_gradient], 1)
+        explained = basis @ torch.linalg.lstsq(basis, got[:, None], driver="gelsd").solution[:, 0]
+        if old_gradient.any() and distance(got, explained) < error / 10:
+            kind = "stale"
+            blame = "the gradient of the step before was not cleared"
+        else:
+            kind = "other-sum"
+            blame = "the gradient is cleared, clipped or changed between the passes, or is not reduced as a whole"
+        summary = "the gradient is not the sum of the step's backward passes"
+        raise _violation(step, kind, summary, "each pass once", f"a relative error of {error:.2g}", blame)
 
 
 def _why_not_finite(run: JobRun, step: Step) -> str:
@@ -98,8 +97,8 @@ def _why_not_finite(run: JobRun, step: Step) -> str:
 def _require_the_norm_limit(run: JobRun, step: Step) -> None:
     if run.options.max_grad_norm is None or not (factor := gain(step)):
         return
-    norm, limit = step.ranks[0].accumulated.norm, run.options.norm_limit
-    right = [min(limit, reduction * norm / factor) for reduction in reductions(run)]
+    norm = step.ranks[0].accumulated.norm
+    right = [min(run.options.norm_limit, reduction * norm / factor) for reduction in reductions(run)]
     if not any(math.isclose(norm, value, rel_tol=10 * _ROUNDING[run.precision], abs_tol=1e-6) for value in right):
         summary = f"the gradient is not clipped as {run.options.flag('max_grad_norm')} says"
         expected = f"a norm of {right[0]:.3g}, since the passes add up to one of {norm / factor:.3g}"
@@ -107,18 +106,21 @@ def _require_the_norm_limit(run: JobRun, step: Step) -> None:
 
 
 def _require_every_weight(step: Step) -> None:
+    """Requires that each weight on which the loss depends is in the optimizer, and has a gradient there."""
     before = step.ranks[0].before
     # A forward on other inputs, such as one without its images, is another law's to name.
-    if not all(is_rounding(row.error, "fp32") for one in step.trained for row in one.rows if row.error is not None):
+    if not all(
+        is_rounding(row.error, "fp32") for trained in step.trained for row in trained.rows if row.error is not None
+    ):
         return
     should_learn = [name for name, gradient in step.gradient_of_weights.items() if gradient.any()]
     for name in should_learn:
         if name not in before.held:
-            summary, expected = "a weight that should learn is not in the optimizer", "every trainable weight"
-            raise _violation(step, "not-held", summary, expected, f"an optimizer without {name}")
+            summary = "a weight that should learn is not in the optimizer"
+            raise _violation(step, "not-held", summary, "every trainable weight", f"an optimizer without {name}")
         if name not in before.gradients:
-            summary, expected = "a weight that should learn gets no gradient", "one for every trainable weight"
-            raise _violation(step, "no-gradient", summary, expected, f"none for {name}")
+            summary = "a weight that should learn gets no gradient"
+            raise _violation(step, "no-gradient", summary, "one for every trainable weight", f"none for {name}")
 
 
 def _largest_change(got: Tensors, right: Tensors, names: Iterable[str]) -> tuple[float, str]:
@@ -126,18 +128,20 @@ def _largest_change(got: Tensors, right: Tensors, names: Iterable[str]) -> tuple
     return max(changes, default=(0.0, ""))
 
 
-def _require_weights_at_rest(before: Step, step: Step) -> None:
-    """A frozen copy of an adapter is a reference model, which another law judges."""
-    left = values_of(before.ranks[0].before.weights) | values_of(before.ranks[0].after.weights)
-    now, trainable = values_of(step.ranks[0].before.weights), step.ranks[0].before.trainable
-    names = [name for name in now if name in left and (name in trainable or "lora_" not in name)]
-    if (change := _largest_change(now, left, names))[0] > 1e-4:
-        summary, got = "the weights change outside the optimizer's steps", "{1} is off by {0:.2g}".format(*change)
-        raise _violation(step, "weights", summary, "as the step before left them", got)
+def _require_unchanged_between_steps(previous: Step, step: Step) -> None:
+    """Compares a step's weights with those that the step before left. A frozen adapter is left to launch.reference."""
+    left = values_of(previous.ranks[0].before.weights) | values_of(previous.ranks[0].after.weights)
+    current = values_of(step.ranks[0].before.weights)
+    trainable = step.ranks[0].before.trainable
+    names = [name for name in current if name in left and (name in trainable or "lora_" not in name)]
+    change, name = _largest_change(current, left, names)
+    if change > 1e-4:
+        summary = "the weights change outside the optimizer's steps"
+        raise _violation(step, "weights", summary, "as the step before left them", f"{name} is off by {change:.2g}")
 
 
 def _adams_settings(step: Step) -> tuple[tuple[float, float], float] | None:
-    """The betas and the epsilon, if the step is one of plain AdamW."""
+    """Returns the betas and the epsilon, if the step is one of plain AdamW."""
     before = step.ranks[0].before
     is_decoupled = before.optimizer == "AdamW" or not any(group.get("weight_decay") for group in before.groups)
     if before.optimizer not in ("Adam", "AdamW") or not is_decoupled or before.skipped:
@@ -147,48 +151,53 @@ def _adams_settings(step: Step) -> tuple[tuple[float, float], float] | None:
 
 
 def _require_adam(run: JobRun) -> None:
-    """It does not know which group a weight is in, so the rate and the decay of any group will do."""
+    """Follows Adam's state through the run. Which group a weight is in is unknown, so any group's rate may fit."""
     states: dict[str, AdamW] = defaultdict(AdamW)
     whole = next(run.trace.all(PolicyHeld)).changed
     for step in run.steps:
         if (settings := _adams_settings(step)) is None:
             return
-        (_, before, after), (betas, eps) = step.ranks[0], settings
+        betas, eps = settings
+        _, before, after = step.ranks[0]
+        rates_and_decays = [(float(group["lr"]), group.get("weight_decay", 0)) for group in before.groups]
         for name in sorted(before.held & before.gradients.keys() & after.weights.keys()):
-            if name in whole and not is_folded(whole[name].shape):
-                weight, moved = before.weights[name].values.double(), after.weights[name].values.double()
-                unit = states[name].change(weight, before.gradients[name].values.double(), 1.0, betas, eps, 0.0)
-                steps = ((float(group["lr"]), group.get("weight_decay", 0)) for group in before.groups)
-                errors = [
-                    float((weight + lr * (unit - decay * weight) - moved).abs().max()) / (lr or 1)
-                    for lr, decay in steps
-                ]
-                if min(errors) > 0.02:
-                    summary, got = (
-                        "the update is not Adam's, on the gradients so far",
-                        f"{name} off by {min(errors):.2g} rates",
-                    )
-                    raise _violation(
-                        step, "optimizer", summary, "Adam's", got, "the optimizer loses its state between steps"
-                    )
+            # A large tensor is recorded in a folded form, which Adam's elementwise update cannot be followed on.
+            if name not in whole or is_folded(whole[name].shape):
+                continue
+            weight, moved = before.weights[name].values.double(), after.weights[name].values.double()
+            change_at_rate_1 = states[name].change(weight, before.gradients[name].values.double(), 1.0, betas, eps, 0.0)
+            error = min(
+                float((weight + rate * (change_at_rate_1 - decay * weight) - moved).abs().max()) / (rate or 1)
+                for rate, decay in rates_and_decays
+            )
+            if error > 0.02:
+                summary = "the update is not Adam's, on the gradients so far"
+                blame = "the optimizer loses its state between steps"
+                raise _violation(step, "optimizer", summary, "Adam's", f"{name} off by {error:.2g} rates", blame)
 
 
 def _require_the_schedule(run: JobRun) -> None:
-    options, rates = run.options, [step.ranks[0].accumulated.rates for step in run.steps]
-    if len(rates) > 1 and not any(rate > 0 for of_groups in rates for rate in of_groups):
+    options = run.options
+    rates = [step.ranks[0].accumulated.rates for step in run.steps]
+    if len(rates) > 1 and not any(rate > 0 for group_rates in rates for rate in group_rates):
         raise _violation(run.steps[-1], "no-rate", "the learning rate has been 0 throughout", "a positive one", 0)
     if options.schedule is None or (options.schedule != "constant" and not options.steps):
         return
     length = (options.steps or 0) // options.steps_per_rate
-    lengths = zip((length, options.warmup_steps), options.real_schedule or (0, 0), strict=True)
-    choices = product(*lengths) if options.real_schedule else [(length, options.warmup_steps)]
-    violations = [_against_the_schedule(run, *choice) for choice in choices]
+    lengths, warmups = [length], [options.warmup_steps]
+    if options.real_schedule:
+        # Either number may be a constant in the job's code, which shrinking the job has left at its real value.
+        real_length, real_warmup = options.real_schedule
+        lengths.append(real_length)
+        warmups.append(real_warmup)
+    violations = [_schedule_violation(run, *choice) for choice in product(lengths, warmups)]
     if violations[0] and all(violations):
         raise violations[0]
 
 
-def _against_the_schedule(run: JobRun, steps: int, warmup_steps: int) -> Violation | None:
-    options, rates = run.options, [step.ranks[0].accumulated.rates for step in run.steps]
+def _schedule_violation(run: JobRun, steps: int, warmup_steps: int) -> Violation | None:
+    options = run.options
+    rates = [step.ranks[0].accumulated.rates for step in run.steps]
     schedule = options.schedule or ""
     shares = [
         scheduled_rate(step.number // options.steps_per_rate, steps, warmup_steps, schedule, options.final_rate_share)
@@ -196,34 +205,35 @@ def _against_the_schedule(run: JobRun, steps: int, warmup_steps: int) -> Violati
     ]
     # Where no option gives the rate, the job's own highest does.
     full = options.learning_rate or max(map(max, rates)) / (max(shares) or 1)
-    for step, of_groups, share in zip(run.steps, rates, shares, strict=True):
+    for step, group_rates, share in zip(run.steps, rates, shares, strict=True):
         # Further groups may have rates of their own.
-        if not any(math.isclose(rate, full * share, rel_tol=1e-6) for rate in of_groups):
+        if not any(math.isclose(rate, full * share, rel_tol=1e-6) for rate in group_rates):
             summary = f"the learning rate does not follow {options.flag('learning_rate')} and its schedule"
             unit = "steps" if options.steps_per_rate == 1 else "rollouts"
             expected = f"{full * share:.4g} ({schedule} over {steps} {unit}, {warmup_steps} of them a warm-up)"
-            return _violation(step, "rate", summary, expected, f"{max(of_groups):.4g}")
+            return _violation(step, "rate", summary, expected, f"{max(group_rates):.4g}")
     return None
 
 
 def require_updates(seen: JobSeen) -> Remark:
     for run in finished(seen):
-        for before, step in pairwise([None, *run.steps]):
+        for previous, step in pairwise([None, *run.steps]):
             assert step is not None
             with within(seen, run, step.number):
                 # A loss scaler backs off until fp16 no longer overflows, which takes more steps than are run here.
                 if not (step.ranks[0].before.skipped and run.precision == "fp16"):
                     _require_alike_ranks(run, step)
-                    _require_the_sum_of_passes(run, step, before)
+                    _require_the_sum_of_passes(run, step, previous)
                     _require_the_norm_limit(run, step)
                     _require_every_weight(step)
-                if before and run.is_exact:
-                    _require_weights_at_rest(before, step)
+                if previous and run.is_exact:
+                    _require_unchanged_between_steps(previous, step)
         with within(seen, run):
             if run.is_exact:
                 _require_the_schedule(run)
                 _require_adam(run)
-    options, unjudged = seen.exact.options, {}
+    options = seen.exact.options
+    unjudged = {}
     if options.learning_rate is None or options.schedule is None:
         lacking = "its schedule" if options.schedule is None else "its size, so only its schedule was judged"
         unjudged["the learning rate"] = f"no option that the oracle knows gives {lacking}"

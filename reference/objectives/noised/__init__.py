@@ -14,11 +14,16 @@ POLICY_TERMS = {"nft": nft.loss, "awm": awm.loss, "dpo": dpo.loss}
 
 
 def _switched_on(recipe: Recipe) -> dict[str, Formula]:
-    terms = {POLICY: POLICY_TERMS.get(recipe.algorithm)}
-    terms |= {KL: distances.from_the_base} if recipe.kl_beta else {}
-    terms |= {distances.EMA_KL: distances.from_the_ema} if recipe.ema_kl_beta else {}
-    return {name: term for name, term in terms.items() if term}
+    terms = {}
+    if recipe.algorithm in POLICY_TERMS:
+        terms[POLICY] = POLICY_TERMS[recipe.algorithm]
+    if recipe.kl_beta:
+        terms[KL] = distances.from_the_base
+    if recipe.ema_kl_beta:
+        terms[distances.EMA_KL] = distances.from_the_ema
+    return terms
 
 
 def loss(row: NoisedSample, recipe: Recipe, formulas: Formulas) -> torch.Tensor:
+    """Returns the sum of the terms that are switched on or declared."""
     return torch.stack(list(combining.losses(row, _switched_on(recipe), formulas).values())).sum()

@@ -6,7 +6,7 @@ from trainconform.contract.lazy import torch
 from trainconform.objective import NoisedSample, term
 from trainconform.reference.objectives.clipping import clipped_loss
 
-# It keeps the slope of a root finite at an error of 0.
+# This is added to the error, so that a fractional power of it has a finite slope at 0.
 _SMOOTHING = 1e-10
 
 

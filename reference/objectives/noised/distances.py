@@ -1,4 +1,4 @@
-"""The terms that keep a model's velocity near that of another."""
+"""The KL terms of NFT and AWM, which keep a model's velocity near that of the base model or of an EMA."""
 
 from __future__ import annotations
 

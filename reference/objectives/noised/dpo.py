@@ -7,13 +7,13 @@ from trainconform.objective import NoisedSample, term
 
 
 def _gain(row: NoisedSample) -> torch.Tensor:
-    """How much better than the base model the model fits this row."""
+    """Returns how much better the model fits this row than the base model does."""
     return row.error_of(row.base_velocity) - row.error_of(row.velocity)
 
 
 @term("policy")
 def loss(row: NoisedSample) -> torch.Tensor:
-    """Both rows of a pair have the pair's loss, so the mean over rows is that over pairs."""
-    other = row.partner or row
-    lead = (row.advantage - other.advantage).sign() * (_gain(row) - _gain(other))
+    """Both rows of a pair get the pair's loss, so the mean over rows equals the mean over pairs."""
+    partner = row.partner or row
+    lead = (row.advantage - partner.advantage).sign() * (_gain(row) - _gain(partner))
     return -torch.nn.functional.logsigmoid(row.options.dpo_beta / 2 * lead)

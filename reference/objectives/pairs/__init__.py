@@ -1,4 +1,4 @@
-"""The loss terms of a diffusion model. Each gives one loss for one pair."""
+"""The loss terms of diffusion GRPO. Each gives one loss for one pair, which is one denoising step of a sample."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ def _switched_on(options: LossOptions) -> dict[str, Formula]:
 
 
 def names(options: LossOptions, formulas: Formulas) -> list[str]:
-    """Of the terms that count, as blame gives them."""
+    """Returns the names of the terms that are switched on or declared."""
     return list(_switched_on(options) | formulas.terms)
 
 
 def loss(pair: ScoredPair, formulas: Formulas, only: Collection[str] | None = None) -> torch.Tensor:
+    """Returns the sum of those terms, or of `only` some of them."""
     first, *rest = combining.losses(pair, _switched_on(pair.options), formulas, only).values()
     return sum(rest, first)

@@ -1,4 +1,4 @@
-"""The clipped policy gradient."""
+"""The policy term of diffusion GRPO: PPO's clipped loss, on an advantage that is clamped to its limit."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Finds the ratios at which a pair's gradient jumps, such as a clip's edge, whatever formulas its loss has."""
+"""Finds edges: the ratios at which a pair's gradient jumps, as at the end of a clip range.
+
+Rounding may put a pair that lies near an edge on either side of it, and both sides are then right. Edges are found
+numerically, so that those of a user's formulas are found too.
+"""
 
 from __future__ import annotations
 
@@ -16,18 +20,19 @@ from trainconform.reference.objectives import pairs
 # Over a distance d in the log-ratio, a smooth loss bends by about d² of its slope. What bends far more has an edge.
 _FAR_MORE = 10
 _LEAST_JUMP, _SURE_JUMP = 1e-6, 0.25
-_NARROWINGS = 12
+_BISECTIONS = 12
 
 
 class Edge(NamedTuple):
-    """A log-ratio on each side of it. On one side this is the pair's own, and on the other the nearest."""
+    """Two log-ratios, one on each side of an edge. One is the pair's own, and the other lies just across the edge."""
 
     weaker: float
+    """The log-ratio on the side with the smaller gradient, such as the clipped side."""
     stronger: float
 
 
 def at_log_ratio(pair: ScoredPair, log_ratio: float | None) -> ScoredPair:
-    """Holds the pair at that log-ratio, if one is given. It is in fp64, so that no rounding moves it across an edge."""
+    """Holds the pair at that log-ratio, if one is given. The result is in fp64, so rounding cannot cross an edge."""
     if log_ratio is None:
         return pair
     log_prob = pair.log_prob.double()
@@ -35,7 +40,7 @@ def at_log_ratio(pair: ScoredPair, log_ratio: float | None) -> ScoredPair:
 
 
 def _slopes(pair: ScoredPair, formulas: Formulas, terms: Collection[str]) -> torch.Tensor:
-    """Of the loss, by the log-probability and then by each element of the mean."""
+    """Returns the derivatives of the loss by the log-probability and by each element of the mean, as one vector."""
     log_prob, mean = pair.log_prob.detach().requires_grad_(), pair.mean.detach().requires_grad_()
     loss = pairs.loss(pair._replace(log_prob=log_prob, mean=mean), formulas, terms)
     slopes = torch.autograd.grad(loss, [log_prob, mean], materialize_grads=True)
@@ -43,12 +48,12 @@ def _slopes(pair: ScoredPair, formulas: Formulas, terms: Collection[str]) -> tor
 
 
 def _slopes_at(log_ratio: float, pair: ScoredPair, formulas: Formulas) -> torch.Tensor:
-    """The suite's own KL term does not depend on the ratio, and is left out."""
+    """Returns `_slopes` at another log-ratio. The suite's KL term does not depend on the ratio, and is left out."""
     return _slopes(at_log_ratio(pair, log_ratio), formulas, {POLICY, *formulas.changed_terms})
 
 
 def is_flat(pair: ScoredPair, formulas: Formulas) -> bool:
-    """Whether its policy term has no gradient, as when it is clipped or its advantage is 0."""
+    """Whether the pair's policy term has no gradient, as when it is clipped or its advantage is 0."""
     return not _slopes(pair, formulas, [POLICY]).any()
 
 
@@ -57,23 +62,28 @@ def unclipped(pair: ScoredPair) -> ScoredPair:
 
 
 def released(pair: ScoredPair, formulas: Formulas) -> ScoredPair:
-    """Gives a flat pair as it would be if it counted: not clipped, and with an advantage of 1 in place of 0."""
+    """Returns a flat pair as it would be if it had a gradient: not clipped, and with an advantage of 1 for 0."""
     pair = unclipped(pair)._replace(advantage=pair.advantage if pair.advantage else pair.advantage + 1)
     # A declared term may have a clip that no option moves.
     return at_log_ratio(pair, 0.0) if formulas and is_flat(pair, formulas) else pair
 
 
 def edge_within(slack: float, pair: ScoredPair, formulas: Formulas) -> Edge | None:
-    """Gives the edge that lies no further than `slack` from the pair's log-ratio, if there is one."""
-    here = pair.log_ratio.item()
-    below, at, above = (_slopes_at(here + shift, pair, formulas) for shift in (-slack, 0.0, slack))
-    least_jump = min(_LEAST_JUMP + _FAR_MORE * slack**2, _SURE_JUMP) * max(below.norm(), at.norm(), above.norm())
-    if not (below + above - 2 * at).norm() > least_jump:
+    """Returns the edge that lies no further than `slack` from the pair's log-ratio, if there is one."""
+    log_ratio = pair.log_ratio.item()
+    below, middle, above = (_slopes_at(log_ratio + shift, pair, formulas) for shift in (-slack, 0.0, slack))
+    bend = (below + above - 2 * middle).norm()
+    least_jump = min(_LEAST_JUMP + _FAR_MORE * slack**2, _SURE_JUMP) * max(below.norm(), middle.norm(), above.norm())
+    if not bend > least_jump:
         return None
-    low, high = here - slack, here + slack
-    for _ in range(_NARROWINGS):
+    low, high = log_ratio - slack, log_ratio + slack
+    for _ in range(_BISECTIONS):
         # The cut is off the middle, since exactly on an edge torch may give the mean of both sides' slopes.
-        slopes = _slopes_at(cut := low + 0.49 * (high - low), pair, formulas)
-        low, high = (cut, high) if (slopes - below).norm() < (slopes - above).norm() else (low, cut)
-    low, high = min(low, here), max(high, here)
+        cut = low + 0.49 * (high - low)
+        slopes = _slopes_at(cut, pair, formulas)
+        if (slopes - below).norm() < (slopes - above).norm():
+            low = cut
+        else:
+            high = cut
+    low, high = min(low, log_ratio), max(high, log_ratio)
     return Edge(low, high) if below.norm() < above.norm() else Edge(high, low)

@@ -8,7 +8,7 @@ from trainconform.objective import ScoredPair, term
 
 @term("KL")
 def loss(pair: ScoredPair) -> torch.Tensor:
-    """β·(μ − μ_base)² / 2d², averaged over the elements."""
+    """Returns β·(μ − μ_base)² / (2·variance), averaged over the elements. The options say which variance."""
     options = pair.options
     gap = (pair.mean - pair.base_mean()) / (pair.velocity_slope if options.kl_of == "velocity" else 1)
     distance = options.kl_beta * gap.square().mean()

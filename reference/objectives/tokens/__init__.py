@@ -13,6 +13,6 @@ OURS = {term.terms[0]: term for term in (surrogate.loss, kl.loss, entropy.loss)}
 
 
 def losses(tokens: ScoredTokens, formulas: Formulas) -> dict[str, torch.Tensor]:
-    """Of the terms that count, by the name that blame gives them."""
+    """Returns the token losses of each term that is switched on or declared, by the term's name."""
     is_on = {POLICY: True, KL: tokens.options.kl_beta, ENTROPY: tokens.options.entropy_bonus}
     return combining.losses(tokens, {name: term for name, term in OURS.items() if is_on[name]}, formulas)

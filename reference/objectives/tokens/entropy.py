@@ -8,5 +8,5 @@ from trainconform.objective import ScoredTokens, term
 
 @term("entropy")
 def loss(tokens: ScoredTokens) -> torch.Tensor:
-    """−c·H"""
+    """Returns −c·H for each token, where c is the bonus and H the entropy. `distribution` holds log-probs."""
     return tokens.options.entropy_bonus * (tokens.distribution.exp() * tokens.distribution).sum(-1)

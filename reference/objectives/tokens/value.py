@@ -1,12 +1,16 @@
-"""The critic's loss."""
+"""The critic's loss: PPO's clipped squared error between its values and the returns."""
 
 from __future__ import annotations
 
 from trainconform.contract.lazy import torch
+from trainconform.contract.policies import Objective
 from trainconform.contract.token_recipe import TokenRecipe
 
 
-def loss(value: torch.Tensor, old_value: torch.Tensor, target: torch.Tensor, recipe: TokenRecipe) -> torch.Tensor:
-    """The squared error: of the value, or of the value held near the old one, whichever is greater."""
-    held = old_value + (value - old_value).clamp(-recipe.value_clip_range, recipe.value_clip_range)
-    return torch.maximum((value - target).abs(), (held - target).abs()) ** 2
+def loss(
+    value: torch.Tensor, old_value: torch.Tensor, target: torch.Tensor, recipe: TokenRecipe, policy: Objective
+) -> torch.Tensor:
+    """Returns the greater of two squared errors: that of the value, and that of the value held near the old one."""
+    clipped = old_value + (value - old_value).clamp(-recipe.value_clip_range, recipe.value_clip_range)
+    squared_error = torch.maximum((value - target).abs(), (clipped - target).abs()) ** 2
+    return squared_error / 2 if policy.value_loss == "halved" else squared_error
