@@ -55,7 +55,7 @@ def test_each_sequence_is_trained_once_in_each_pass(trial: Training) -> None:
     require_steps(trial.answer.actor)
 
 
-@law("objective.on-policy", probes.ON_POLICY, presupposes=["objective.steps"])
+@law("objective.on-policy", probes.ON_POLICY, presupposes=["objective.steps", "tokens.oracle"])
 def test_one_step_from_the_rewards_is_the_policy_gradient(trial: Training) -> Remark:
     """One step on a batch has the policy gradient of its group-relative advantages, however it is split.
 
@@ -67,7 +67,7 @@ def test_one_step_from_the_rewards_is_the_policy_gradient(trial: Training) -> Re
     return _require_actor(trial, "on policy the gradient is not the oracle's")
 
 
-@law("objective.clipping", probes.CLIPPING, presupposes=["objective.on-policy", "objective.steps"])
+@law("objective.clipping", probes.CLIPPING, presupposes=["objective.on-policy", "objective.steps", "tokens.oracle"])
 def test_the_policy_term_is_the_oracles_off_policy(trial: Training) -> Remark:
     """Off policy too, each step has the gradient of PPO, GSPO or CISPO, however it is split.
 

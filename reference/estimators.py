@@ -77,7 +77,7 @@ def _whitened(rows: list[list[float]], eps: float = 0.0) -> list[list[float]]:
     """Shifts and scales the values of all rows together, to a mean of 0 and a standard deviation of 1."""
     values = [value for row in rows for value in row]
     mean, std = statistics.fmean(values), statistics.stdev(values) + eps
-    return [[(value - mean) / std for value in row] for row in rows]
+    return [[(value - mean) / std if std else 0.0 for value in row] for row in rows]
 
 
 def _compared_within_groups(

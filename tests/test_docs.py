@@ -7,7 +7,7 @@ import pytest
 from tests.commands import ROOT
 from tests.generated import PAGES
 from trainconform import protocols
-from trainconform.contract.job import OF_THE_JOB, OF_THE_OBJECTIVE, JobSettings
+from trainconform.contract.job import JOB_OPTION_KEYS, OBJECTIVE_OPTION_KEYS, JobSettings
 from trainconform.contract.policies import CONTRACTS, choices
 from trainconform.contract.scenario import Scenario
 from trainconform.runner.settings import Settings, StageSettings, settings_in
@@ -29,7 +29,7 @@ def test_every_method_policy_and_setting_is_explained():
     assert not {n for own in CONTRACTS for n in choices(own) if f"`{own}.{n}`" not in page("docs/policies.md")}
     keys = {name.replace("_", "-") for kind in (Settings, Scenario, StageSettings) for name in kind.model_fields}
     assert not {key for key in keys if f"`{key}`" not in page("docs/settings.md")}
-    of_jobs = {name.replace("_", "-") for name in (*JobSettings.model_fields, *OF_THE_JOB, *OF_THE_OBJECTIVE)}
+    of_jobs = {name.replace("_", "-") for name in (*JobSettings.model_fields, *JOB_OPTION_KEYS, *OBJECTIVE_OPTION_KEYS)}
     assert not {key for key in of_jobs if f"`{key}`" not in page("docs/language-jobs.md")}
 
 

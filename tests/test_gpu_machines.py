@@ -15,7 +15,7 @@ from trainconform.adapters import Reference, Verl
 from trainconform.conformance import all_laws
 from trainconform.fixtures.hosting.host import Host
 from trainconform.fixtures.hosting.optimizer import whole
-from trainconform.fixtures.hosting.rehosting import Rehosted
+from trainconform.fixtures.hosting.rehosting import HostBlueprint
 from trainconform.fixtures.ranks.placement import Placement
 from trainconform.fixtures.ranks.processes import RankProcesses
 from trainconform.fixtures.sweeps.examination import Examination
@@ -116,7 +116,7 @@ def test_an_adapter_object_that_does_not_pickle_is_told_the_cure():
     trainer = Reference()
     trainer.library = torch
     with pytest.raises(CannotRun, match=r"cannot pickle 'module'.*cached_property"):
-        Rehosted(Host(trainer), list)
+        HostBlueprint(Host(trainer), list)
 
 
 def test_verl_beside_flash_attn_is_judged_on_the_cpu(tmp_path):

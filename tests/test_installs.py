@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from tests.commands import FAST, ROOT, trainconform
 from trainconform.cli.requirements import for_advice
 from trainconform.fixtures.hosting import installed
-from trainconform.fixtures.ranks.interception import _Announced
+from trainconform.fixtures.ranks.interception import _AnnouncingOperator
 
 PARTS = "conformance", "fixtures", "reference", "reports"
 EXTRAS = tomlkit.parse((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
@@ -74,7 +74,7 @@ def test_an_extra_brings_versions_on_which_its_trainer_works(extra, python, libr
 
 def test_a_collective_gets_the_keyword_that_the_newest_torch_passes():
     operator, announce = Mock(), Mock()
-    _Announced(operator, announce)("tensor", "group", config=None)
+    _AnnouncingOperator(operator, announce)("tensor", "group", config=None)
     operator.assert_called_once_with("tensor", "group", config=None)
     announce.assert_called_once_with("tensor", "group")
 

@@ -20,7 +20,7 @@ from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.objective import ScoredTokens
 from trainconform.reference import corrections, estimators
 from trainconform.reference.estimators import Episode
-from trainconform.reference.objectives.tokens import OURS, entropy, kl, surrogate, value
+from trainconform.reference.objectives.tokens import BUILT_IN_TERMS, entropy, kl, surrogate, value
 
 DECLARED = Declared("default", {kind: kind() for kind in (policies.Objective, policies.Advantages)})
 
@@ -258,7 +258,7 @@ def test_a_k3_that_may_be_clamped_excuses_only_its_own_term(monkeypatch):
 
     whole = oracle().exact
     with monkeypatch.context() as patched:
-        patched.setitem(OURS, "KL", lambda *given: kl.loss(*given).clamp(max=10 * batch.recipe.kl_beta))
+        patched.setitem(BUILT_IN_TERMS, "KL", lambda *given: kl.loss(*given).clamp(max=10 * batch.recipe.kl_beta))
         clamped = oracle().exact
     assert not torch.allclose(whole, clamped)
     gradients = whole, clamped, -whole, 1.01 * clamped

@@ -53,7 +53,7 @@ class Server:
         plan = Plan(Recipe(prompts=4, group_size=4), declared, {0: "usual"}, ["a cat"], 0)
         self.sampler = EngineSampler(plan, Trace(), print)
         host = SimpleNamespace(code=SimpleNamespace(current_line=lambda: None), without_stand_ins=nullcontext)
-        monkeypatch.setattr(link, "tell", lambda message, *arguments: self.sampler.answer(message, arguments))
+        monkeypatch.setattr(link, "call_observer", lambda message, *arguments: self.sampler.answer(message, arguments))
         monkeypatch.setattr(link, "host", lambda: host)
         self.cluster = Cluster(folder)
         self.cluster.start(library.ServerArgs("127.0.0.1", 1, tp_size=2))

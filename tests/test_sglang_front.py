@@ -22,7 +22,7 @@ from trainconform.fixtures.hosting import link  # noqa: E402
 from trainconform.fixtures.jobs.stand_ins import ipc  # noqa: E402
 from trainconform.fixtures.samplers.buckets import FlattenedTensorBucket  # noqa: E402
 from trainconform.fixtures.samplers.language.drawing import Drawing  # noqa: E402
-from trainconform.fixtures.samplers.language.planner import Course, Planner  # noqa: E402
+from trainconform.fixtures.samplers.language.planner import Planner, SamplingPlan  # noqa: E402
 from trainconform.fixtures.samplers.language.sglang import web  # noqa: E402
 from trainconform.fixtures.samplers.language.sglang.arguments import ServerArgs  # noqa: E402
 from trainconform.fixtures.samplers.language.sglang.broadcasts import Sender  # noqa: E402
@@ -51,10 +51,10 @@ def weights(folder):
 
 @pytest.fixture
 def planner(monkeypatch, tmp_path):
-    made, lock = Planner(Course(0, 1)), threading.Lock()
+    made, lock = Planner(SamplingPlan(0, 1)), threading.Lock()
     made.all_are_waiting, made.before_delivering = True, lambda: None
 
-    def tell(message, *arguments):
+    def call_observer(message, *arguments):
         if message == "deliver":
             made.before_delivering()
         with lock:
@@ -71,7 +71,7 @@ def planner(monkeypatch, tmp_path):
         code=SimpleNamespace(current_line=lambda: None),
         patch=lambda owner, name, value, why: monkeypatch.setattr(owner, name, value),
     )
-    for name, value in {"tell": tell, "end": end, "host": lambda: made.host}.items():
+    for name, value in {"call_observer": call_observer, "end": end, "host": lambda: made.host}.items():
         monkeypatch.setattr(link, name, value)
     ipc.install(made.host, tmp_path)
     return made

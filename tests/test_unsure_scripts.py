@@ -9,7 +9,7 @@ import pytest
 from tests.commands import checkout, committed
 from trainconform.contract.errors import BrokenLaunch, NotSupported
 from trainconform.fixtures.jobs.scripts.command import unresolved
-from trainconform.fixtures.jobs.scripts.others import Started
+from trainconform.fixtures.jobs.scripts.other_programs import OtherProgram
 from trainconform.fixtures.jobs.scripts.reading import NoTrainingCommand, read_launch
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="compares with bash")
@@ -248,14 +248,14 @@ def test_what_may_work_on_the_cluster_is_not_blamed(script, read, tmp_path):
 @pytest.mark.parametrize(
     ("script", "started"),
     [
-        ("python scripts/prepare.py", [Started("scripts/prepare.py", False)]),
-        ("cd scripts; torchrun prepare.py", [Started("scripts/prepare.py", True)]),
-        ("ray job submit -- python -m pkg.other", [Started("pkg.other", True)]),
-        ("accelerate launch -m pkg.other", [Started("pkg.other", True)]),
+        ("python scripts/prepare.py", [OtherProgram("scripts/prepare.py", False)]),
+        ("cd scripts; torchrun prepare.py", [OtherProgram("scripts/prepare.py", True)]),
+        ("ray job submit -- python -m pkg.other", [OtherProgram("pkg.other", True)]),
+        ("accelerate launch -m pkg.other", [OtherProgram("pkg.other", True)]),
         ("python -m pip install x; python /opt/Megatron-LM/pretrain.py", []),
         ("git clone URL tools; python tools/train_reward.py", []),
         ("docker run image python scripts/train_reward.py", []),
-        ("wget URL\r\npython scripts/prepare.py\r\n", [Started("scripts/prepare.py", False)]),
+        ("wget URL\r\npython scripts/prepare.py\r\n", [OtherProgram("scripts/prepare.py", False)]),
         ("if true; then wget URL", []),
     ],
 )

@@ -43,14 +43,14 @@ def heard(checkpoint, monkeypatch):
     """The requests and the events that reach the observer."""
     events = []
 
-    def tell(message, *arguments):
+    def call_observer(message, *arguments):
         events.extend(arguments)
         return (0, [PLANNED] * len(arguments[0].prompts)) if message == "plan" else Mismatch(0.0)
 
     def refuse(why):
         raise Refused(why)
 
-    monkeypatch.setattr(link, "tell", tell)
+    monkeypatch.setattr(link, "call_observer", call_observer)
     monkeypatch.setattr(link, "refuse", refuse)
     host = SimpleNamespace(code=SimpleNamespace(current_line=lambda: None))
     monkeypatch.setattr(Served, "drawing", Drawing(host, None, lambda name: checkpoint, lambda: None), raising=False)

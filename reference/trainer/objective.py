@@ -21,7 +21,7 @@ def _train(job: ObjectiveJob, optimizer: torch.optim.Optimizer, rows: Rows, loss
             tokens, sequences = totals / recipe.context_parallel
             optimizer.zero_grad()
             for batch in step.split(job.micro_batch_size):
-                loss = losses.aggregated(loss_of(batch) * batch.own, batch, tokens, sequences, recipe)
+                loss = losses.aggregated(loss_of(batch) * batch.is_local, batch, tokens, sequences, recipe)
                 # Data parallelism averages the ranks' gradients, where a sum is wanted.
                 (loss * dist.get_world_size()).backward()
             optimizer.step()
@@ -31,9 +31,9 @@ def _train(job: ObjectiveJob, optimizer: torch.optim.Optimizer, rows: Rows, loss
 def _prepared(job: ObjectiveJob, completions: list[Completion]) -> Rows:
     """Returns the padded completions, with all that is computed once before the first step."""
     recipe, rows = job.recipe, padded(completions, job.device)
-    # Context-parallel ranks share a sequence, and take turns at its tokens. `rows.own` marks this rank's.
+    # Context-parallel ranks share a sequence, and take turns at its tokens. `rows.is_local` marks this rank's.
     turns = torch.arange(rows.mask.shape[1], device=job.device).expand_as(rows.mask) % recipe.context_parallel
-    rows.own = turns == dist.get_rank() % recipe.context_parallel
+    rows.is_local = turns == dist.get_rank() % recipe.context_parallel
     recomputed = log_probs(job.model, rows, recipe.temperature)[0]
     rows.old = rows.sampled if recipe.old_log_probs == "sampled" else recomputed
     rows.reference = log_probs(job.reference_model, rows, recipe.temperature)[0]

@@ -55,4 +55,4 @@ def estimate(outcomes: Tensor, rows: Rows, recipe: TokenRecipe) -> tuple[Tensor,
         raw = _gae(rewards, torch.zeros_like(rewards), rows.mask, recipe.gamma, 1)
     else:
         raw = _group_relative(rewards.sum(1), rows.rollouts, recipe)[:, None].expand_as(rewards)
-    return _whitened(raw, rows.mask & rows.own) if recipe.whitens else raw, raw + rows.values
+    return _whitened(raw, rows.mask & rows.is_local) if recipe.whitens else raw, raw + rows.values

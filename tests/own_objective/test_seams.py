@@ -56,7 +56,7 @@ def test_a_declared_edge_on_which_a_case_lies_may_fall_either_way_and_an_added_t
 def test_a_declared_weight_holds_in_the_loops_of_a_language_model(tmp_path):
     edits = [
         ("tokens", "return -torch.minimum", "return -2 * torch.minimum"),
-        ("objective", "loss_of(batch) * batch.own", "2 * loss_of(batch) * batch.own"),
+        ("objective", "loss_of(batch) * batch.is_local", "2 * loss_of(batch) * batch.is_local"),
     ]
     laws = "tokens.oracle", "objective.kl", "objective.entropy"
     checks = examine(Fork(write_fork(tmp_path, *edits)), *laws, objective=declared(tmp_path, DOUBLED))

@@ -81,7 +81,7 @@ def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) ->
     """Adds a line and a picture. A wrong input to the model explains more than a fit does, and replaces its blame."""
     blame = FirstForwards(run, rollout, number).first_difference() or violation.blame
     violation.blame = with_how_to_declare(blame, run.declared.objective_file)
-    violation.line = rollout.updates[number].line
+    violation.line = rollout.updates[number].loss_line
     violation.figures = [*violation.figures, picture_of_step(rollout, number)]
 
 

@@ -202,7 +202,7 @@ def _violation(
     summary = f"the gradient is not the oracle's, in step {number}"
     blame = with_how_to_declare(cause, seen.exact.declared.objective_file)
     violation = expected.compare(got).violation(summary, blame, drift=tolerance.DRIFTS["fp32"])
-    violation.line = rollout.updates[number].line
+    violation.line = rollout.updates[number].loss_line
     return violation
 
 

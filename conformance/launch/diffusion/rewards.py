@@ -97,7 +97,7 @@ def _require_directions(run: RunSeen, rollout: Round) -> int:
             got=f"the opposite for sample {number}, whose reward is {rollout.seen.samples[number].reward:.3g}",
             evidence=sorted(wrong),
             blame="the loss has the wrong sign" if len(wrong) == len(judged) else "it has another sample's reward",
-            line=rollout.updates[0].line,
+            line=rollout.updates[0].loss_line,
         )
         flag(violation)
     return len(judged)

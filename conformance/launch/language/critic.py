@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from trainconform.contract import policies
-from trainconform.contract.language_job import Appraised, JobRun
+from trainconform.contract.language_job import CriticPass, JobRun
 from trainconform.contract.lazy import torch
 from trainconform.fixtures.jobs.language.expected import TokenObjective, episode_of
 from trainconform.fixtures.sweeps.trial import Violation
@@ -16,7 +16,7 @@ from trainconform.reference.objectives.tokens import value
 _TOLERANCE = 2e-3
 
 
-def _expected_gradient(appraisal: Appraised, objective: TokenObjective, divisor: float) -> torch.Tensor:
+def _expected_gradient(appraisal: CriticPass, objective: TokenObjective, divisor: float) -> torch.Tensor:
     """Returns the gradient of the value loss by the critic's values for one sample."""
     episode = episode_of(appraisal.sample, objective, 0)
     values = appraisal.values.clone().requires_grad_()

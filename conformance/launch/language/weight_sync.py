@@ -5,7 +5,7 @@ from __future__ import annotations
 from trainconform.conformance.launch.language.runs import OUTPUTS_ALONE, finished, hidden_state_error, within
 from trainconform.contract.cases.fields import plural
 from trainconform.contract.language_job import JobRun, JobSeen, Sample
-from trainconform.fixtures.jobs.language.rounding import ROUNDED_WEIGHTS, is_rounding, of_an_engine
+from trainconform.fixtures.jobs.language.rounding import ROUNDED_WEIGHTS, coarser_precision, is_rounding
 from trainconform.fixtures.sweeps.trial import Violation
 
 _OTHER_MODEL = "the samples are not drawn from the model that is trained"
@@ -27,7 +27,7 @@ def _require_the_trainers_outputs(run: JobRun, sample: Sample) -> None:
     is_rounded = run.is_exact and any(turn.generated.on_rounded_weights for turn in sample.turns)
     precision = ROUNDED_WEIGHTS if is_rounded else run.precision
     if sample.reported_log_probs:
-        precision = of_an_engine(sample.turns[0].hidden, precision)
+        precision = coarser_precision(sample.turns[0].hidden, precision)
     if sample.sampling_error is None or is_rounding(sample.sampling_error, precision):
         return
     got = f"{hidden_state_error(sample.sampling_error)}, for {sample}"

@@ -12,11 +12,11 @@ from trainconform.objective import ScoredPair
 from trainconform.reference.objectives import combining
 from trainconform.reference.objectives.pairs import clipped, kl
 
-OURS = {term.terms[0]: term for term in (clipped.loss, kl.loss)}
+BUILT_IN_TERMS = {term.terms[0]: term for term in (clipped.loss, kl.loss)}
 
 
 def _switched_on(options: LossOptions) -> dict[str, Formula]:
-    return {name: term for name, term in OURS.items() if name != KL or options.kl_beta}
+    return {name: term for name, term in BUILT_IN_TERMS.items() if name != KL or options.kl_beta}
 
 
 def names(options: LossOptions, formulas: Formulas) -> list[str]:

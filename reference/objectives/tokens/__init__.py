@@ -9,10 +9,10 @@ from trainconform.objective import ScoredTokens
 from trainconform.reference.objectives import combining
 from trainconform.reference.objectives.tokens import entropy, kl, surrogate
 
-OURS = {term.terms[0]: term for term in (surrogate.loss, kl.loss, entropy.loss)}
+BUILT_IN_TERMS = {term.terms[0]: term for term in (surrogate.loss, kl.loss, entropy.loss)}
 
 
 def losses(tokens: ScoredTokens, formulas: Formulas) -> dict[str, torch.Tensor]:
     """Returns the token losses of each term that is switched on or declared, by the term's name."""
     is_on = {POLICY: True, KL: tokens.options.kl_beta, ENTROPY: tokens.options.entropy_bonus}
-    return combining.losses(tokens, {name: term for name, term in OURS.items() if is_on[name]}, formulas)
+    return combining.losses(tokens, {name: term for name, term in BUILT_IN_TERMS.items() if is_on[name]}, formulas)

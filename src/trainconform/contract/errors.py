@@ -22,7 +22,7 @@ class NotSupported(CannotRun):
     """
 
 
-class Unread(NotSupported):
+class UnreadableScript(NotSupported):
     """The launch script cannot be understood by reading it. Only running it would show which job it starts."""
 
 

@@ -17,19 +17,19 @@ from trainconform.contract.token_recipe import TokenRecipe
 ANY_NAME = "*"
 """A key of `job.data` and `job.checkpoint` that matches every data set or checkpoint that is unavailable."""
 
-OF_THE_OBJECTIVE = (
+OBJECTIVE_OPTION_KEYS = (
     *("aggregation", "divisor", "estimator", "surrogate", "clip_range", "clip_range_high", "dual_clip"),
     *("kl_estimator", "kl_by_ratio", "reward_kl_beta", "entropy_bonus"),
 )
 """The keys of `job.options` that are fields of a `TokenRecipe`."""
 
-OF_THE_JOB = (
+JOB_OPTION_KEYS = (
     *("group_size", "passes", "longest_prompt", "max_new_tokens", "temperature", "top_p", "top_k", "kl_beta"),
     *("learning_rate", "schedule", "warmup_steps", "steps", "weight_decay", "max_grad_norm"),
 )
 """The keys of `job.options` that are fields of `JobOptions`."""
 
-OF_THE_LAYOUT = ("micro_batch_size", "accumulation", "batch_per_rank")
+LAYOUT_OPTION_KEYS = ("micro_batch_size", "accumulation", "batch_per_rank")
 """The keys of `job.options` that name the flags by which `launch.layout` changes how a step is split."""
 
 _Text = Annotated[str, Field(min_length=1)]
@@ -69,11 +69,11 @@ class JobSettings(Section):
     @field_validator("options")
     @classmethod
     def _with_known_keys(cls, options: dict[str, Any]) -> dict[str, Any]:
-        known = [name.replace("_", "-") for name in (*OF_THE_JOB, *OF_THE_OBJECTIVE, *OF_THE_LAYOUT)]
+        known = [name.replace("_", "-") for name in (*JOB_OPTION_KEYS, *OBJECTIVE_OPTION_KEYS, *LAYOUT_OPTION_KEYS)]
         if unknown_keys := [key for key in options if key.replace("_", "-") not in known]:
             raise ValueError(unknown("option", unknown_keys[0], known))
         options = {key.replace("-", "_"): value for key, value in options.items()}
-        for name in options.keys() & OF_THE_LAYOUT:
+        for name in options.keys() & LAYOUT_OPTION_KEYS:
             if not str(options[name]).startswith("--"):
                 raise ValueError(f"{name.replace('_', '-')} must be a flag, such as --batch, since the suite sets it")
         if "accumulation" in options and "micro_batch_size" not in options:

@@ -167,7 +167,7 @@ class Stray(NamedTuple):
     loss_line: Line | None
 
 
-class Appraised(NamedTuple):
+class CriticPass(NamedTuple):
     """What one backward pass of a critic did to one sample."""
 
     sample: Sample
@@ -236,7 +236,7 @@ class JobRun:
     words: Mapping[int, str] = field(default_factory=dict)
     """The text of each token that occurs."""
     prompt_texts: Mapping[Tokens, str] = field(default_factory=dict)
-    appraisals: Sequence[Appraised] = ()
+    appraisals: Sequence[CriticPass] = ()
     """The critic's backward passes, in a job that has a critic."""
 
     @property

@@ -117,6 +117,8 @@ class Update(NamedTuple):
     """The factor by which `clip_grad_norm_` multiplied the gradient."""
     group_of: Mapping[str, int] = {}
     """For each weight that the optimizer holds, the index of its group in `groups`."""
+    loss_line: Line | None = None
+    """The line that made the loss of the step's first backward pass."""
 
 
 @dataclass(frozen=True)

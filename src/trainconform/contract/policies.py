@@ -24,7 +24,7 @@ class Policy(BaseModel):
     """The name of the mode. A trainer that has several ways to do one job declares a policy for each."""
 
 
-class OfAFamily(Policy):
+class FamilyPolicy(Policy):
     """The base of the policies whose contracts run a diffusion model."""
 
     family: str = DEFAULT_FAMILY
@@ -69,13 +69,13 @@ class Schedule(Policy):
     """What happens to a step that the micro-batch size does not divide."""
 
 
-class Conditioning(OfAFamily):
+class Conditioning(FamilyPolicy):
     """How the texts of a micro-batch are collated for the model."""
 
     contract = "conditioning"
 
 
-class Guidance(OfAFamily):
+class Guidance(FamilyPolicy):
     """How classifier-free guidance combines the positive and the negative prediction."""
 
     contract = "guidance"
@@ -110,7 +110,7 @@ class Sde(Policy):
         return self.variance == "in" and self.kernel != "cps"
 
 
-class Gradient(OfAFamily):
+class Gradient(FamilyPolicy):
     """How a diffusion trainer's loop goes through its shard."""
 
     contract = "gradient"

@@ -142,7 +142,7 @@ WithTexts = TypeVar("WithTexts", ConditioningCase, TrainCase)
 
 
 @dataclass(frozen=True)
-class Twists:
+class CaseFeatures:
     """Optional features that can be added to a training case of any size."""
 
     guidance: Literal["none", "split", "joint"] = "none"
@@ -212,7 +212,7 @@ class RanksCase:
     shards: tuple[Count, ...] | None = None
     """The number of pairs that each rank is handed directly, which bypasses the trainer's split."""
     seed: Seed = 0
-    twists: Twists = Twists()
+    twists: CaseFeatures = CaseFeatures()
 
     def __post_init__(self) -> None:
         if self.shards is None:

@@ -232,7 +232,7 @@ class Rewarded(NamedTuple):
     """The function's real result."""
 
 
-class OfTheCritic(NamedTuple):
+class CriticEvent(NamedTuple):
     """Wraps a critic's `Forwarded`, `Differentiated` or `Stepped`, to keep it apart from the policy's events."""
 
     event: Any
