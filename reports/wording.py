@@ -24,6 +24,8 @@ OUTCOME_WORDS = {
 _MOST_FILES_NAMED = 8
 # These rows of a failure explain the law, and are not needed to find the fault.
 _BACKGROUND = ("law", "cost", "declared", "also")
+# Another launch may break the same law by another fault, which its `also` names.
+_BACKGROUND_OF_A_LAUNCH = ("law", "cost", "declared", "in modes")
 THE_GRADIENT = "the gradient"
 """The key in a launch's `unjudged` that says why its gradient was not judged."""
 FAULT_MARKS = {"repeated": "×", "split": "÷", "invalid": "?", "over-cap": "!"}
@@ -115,7 +117,7 @@ def details(check: Check) -> Iterator[tuple[str, str]]:
             ("declared", witness.declared),
         ]
     if len(check.broken_modes) > 1:
-        rows.append(("in launches" if check.contract == "launch" else "in modes", ", ".join(check.broken_modes)))
+        rows.append(("in modes", ", ".join(check.broken_modes)))
     rows += [("also", other) for other in check.also]
     rows += [(f"{check.excuse or 'known'} because", check.known_reason or ""), ("replay", check.replay or "")]
     return ((heading, text) for heading, text in rows if text)
@@ -140,7 +142,8 @@ def layout_legend(layout: Layout) -> str:
 
 def failure_lines(check: Check, followers: Sequence[Check] = (), *, in_full: bool = True) -> list[str]:
     """Unless they are wanted `in_full`, the lines hold only what it takes to find and mend the fault."""
-    rows = [row for row in details(check) if in_full or row[0] not in _BACKGROUND]
+    left_out = () if in_full else _BACKGROUND_OF_A_LAUNCH if check.contract == "launch" else _BACKGROUND
+    rows = [(heading, text) for heading, text in details(check) if heading not in left_out]
     if in_full:
         rows += [("so also", f"{follower.name}: {follower.message}") for follower in followers]
     elif followers:

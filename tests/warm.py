@@ -86,6 +86,8 @@ def _run(arguments, folder, environment, files):
     multiprocessing.set_start_method(None, force=True)
     supervisor = import_module("trainconform.runner.supervisor")
     supervisor.subprocess = SimpleNamespace(Popen=_ForkedPython, DEVNULL=subprocess.DEVNULL)
+    # The tests themselves keep every core busy, so a command has one worker unless it asks for more.
+    supervisor.usable_cores = lambda: 1
     sys.exit(import_module("trainconform.cli.main").main(arguments))
 
 

@@ -24,6 +24,7 @@ def _survey(file: SettingsFile, terminal: Terminal) -> Report:
     order = Order(
         target=choose_target(None, None, settings, folder),
         laws=list(all_laws()),
+        workers=default_workers(),
         overrides=settings.policies,
         stand_ins=settings.stand_ins,
         scenarios=settings.scenarios,
@@ -33,7 +34,7 @@ def _survey(file: SettingsFile, terminal: Terminal) -> Report:
         objective=settings.objective,
     )
     with terminal.progress() as on_progress:
-        certification = Certification(order, default_workers(), on_progress=on_progress)
+        certification = Certification(order, on_progress=on_progress)
         report = certification.run()
     if certification.interrupted:
         raise KeyboardInterrupt

@@ -91,6 +91,7 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
         seed=args.seed,
         effort=effort or "standard",
         timeout=args.timeout,
+        workers=default_workers() if args.workers is None else args.workers,
         overrides=settings.policies | dict(map(_override, args.set)),
         stand_ins=settings.stand_ins,
         scenarios=settings.scenarios,
@@ -152,7 +153,6 @@ def _certify(args: Namespace, order: Order, settings: Settings, file: SettingsFi
         with terminal.progress() as on_progress:
             certification = Certification(
                 order,
-                workers=default_workers() if args.workers is None else args.workers,
                 strict=args.strict,
                 known_failures=settings.known(),
                 drop_warning=settings.drop_warning,

@@ -49,7 +49,6 @@ def _laws_of(contract: str) -> list[str]:
 @dataclass
 class Certification:
     order: Order
-    workers: int = 1
     strict: bool = False
     known_failures: Mapping[str, Known] = field(default_factory=dict)
     drop_warning: float = 1.0
@@ -104,7 +103,7 @@ class Certification:
         checks = [self._check(all_laws()[law], loaded, sweeps) for law in self.order.laws if law != UNCHANGED]
         if not (failing := [check.id for check in checks if check.outcome == "failed" and check.failure]):
             return {}
-        earlier = Certification(other.order_to_judge(self.order, failing), self.workers, on_progress=self.on_progress)
+        earlier = Certification(other.order_to_judge(self.order, failing), on_progress=self.on_progress)
         try:
             report = earlier.run()
         except UsageError:
@@ -126,7 +125,7 @@ class Certification:
         return without_secrets(report, secrets)
 
     def _supervise(self, journal: Journal) -> tuple[Loaded, dict[str, Sweep]]:
-        supervisor = Supervisor(self.order, journal, self.workers)
+        supervisor = Supervisor(self.order, journal)
         try:
             supervisor.run(lambda: self._follow(journal, supervisor))
         except KeyboardInterrupt:

@@ -28,6 +28,7 @@ class Order(BaseModel):
     seed: int = 0
     effort: Effort = "standard"
     timeout: float = 60
+    workers: int = 1
     overrides: dict[str, Any] = Field(default_factory=dict)
     stand_ins: list[str] = Field(default_factory=list)
     scenarios: list[Scenario] = Field(default_factory=list)
@@ -58,6 +59,7 @@ class Order(BaseModel):
             stand_ins=self.stand_ins,
             scenarios=self.scenarios,
             timeout=self.timeout,
+            workers=self.workers,
             may_fork=True,
             torchrun=self.torchrun,
             launches=self.launches,

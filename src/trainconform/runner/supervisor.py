@@ -96,8 +96,8 @@ def load_in_child(order: Order) -> Loaded:
 
 
 class Supervisor:
-    def __init__(self, order: Order, journal: Journal, workers: int) -> None:
-        self._order, self._journal, self._workers = order, journal, workers
+    def __init__(self, order: Order, journal: Journal) -> None:
+        self._order, self._journal = order, journal
         self._probes = list(order.probes().values())
 
     def owed(self) -> list[Probe[Any, Any]]:
@@ -150,7 +150,7 @@ class Supervisor:
     def _run_workers(self, on_progress: Callable[[], None]) -> None:
         journal = self._journal
         journal.heartbeat.touch()
-        script = f"from trainconform.runner.worker import main; main({self._workers})"
+        script = f"from trainconform.runner.worker import main; main({self._order.workers})"
         with child(journal, self._order, ["-c", script]) as process:
             # The watchdog times the trainer's calls. This countdown is for a worker that hangs between two calls.
             last_beat, silence = None, None
