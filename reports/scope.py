@@ -72,7 +72,7 @@ def not_covered(report: Report) -> list[str]:
 
 def _unclaimed_contracts(report: Report) -> list[str]:
     """Returns those that a trainer of this kind could have. A launch that ran went through all that it does have."""
-    if any(launch.outcome in ("passed", "failed") for launch in report.launches):
+    if any(launch.outcome != "not-covered" for launch in report.selected_launches):
         return []
     claimed = set(claimed_contracts(report))
     if claimed == {"launch"}:

@@ -244,6 +244,10 @@ class Certification:
         """A launch that was named is listed, even if the run never came to it."""
         results = [result for sweep in sweeps.values() for result in sweep.launches]
         errors = [check for check in checks if check.contract == "launch" and check.outcome == "error"]
+        for sweep in sweeps.values():
+            for result in sweep.launches:
+                if sweep.error and result.reason == NOT_YET_JUDGED:
+                    result.reason = sweep.error
         if results or not errors:
             return results
         why = errors[0].message
