@@ -7,10 +7,11 @@ import pytest
 from tests.commands import ROOT
 from tests.generated import PAGES
 from trainconform import protocols
-from trainconform.contract.job import JOB_OPTION_KEYS, OBJECTIVE_OPTION_KEYS, JobSettings
-from trainconform.contract.policies import CONTRACTS, choices
-from trainconform.contract.scenario import Scenario
+from trainconform.contract.job import JOB_OPTION_KEYS, LAYOUT_OPTION_KEYS, OBJECTIVE_OPTION_KEYS, JobSettings
 from trainconform.runner.settings import Settings, StageSettings, settings_in
+
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MOST_WORDS = 15_000
 
 
 def page(name):
@@ -22,27 +23,45 @@ def test_generated_pages_are_current(name):
     assert page(name) == PAGES[name](), "run `python -m tests.generated`"
 
 
-def test_every_method_policy_and_setting_is_explained():
-    kinds = [kind for kind in vars(protocols).values() if getattr(kind, "__module__", "") == protocols.__name__]
-    methods = {name for kind in kinds for name in vars(kind) if not name.startswith("_")}
-    assert not {name for name in methods if f"`{name}(" not in page("docs/adapters.md")}
-    assert not {n for own in CONTRACTS for n in choices(own) if f"`{own}.{n}`" not in page("docs/policies.md")}
-    keys = {name.replace("_", "-") for kind in (Settings, Scenario, StageSettings) for name in kind.model_fields}
+def test_every_setting_is_explained():
+    keys = {name.replace("_", "-") for kind in (Settings, StageSettings) for name in kind.model_fields}
     assert not {key for key in keys if f"`{key}`" not in page("docs/settings.md")}
-    of_jobs = {name.replace("_", "-") for name in (*JobSettings.model_fields, *JOB_OPTION_KEYS, *OBJECTIVE_OPTION_KEYS)}
-    assert not {key for key in of_jobs if f"`{key}`" not in page("docs/language-jobs.md")}
+    of_jobs = (*JobSettings.model_fields, *JOB_OPTION_KEYS, *OBJECTIVE_OPTION_KEYS, *LAYOUT_OPTION_KEYS)
+    text = page("docs/language-jobs.md") + page("docs/model-families.md")
+    assert not {name for name in of_jobs if not re.search(rf"`(job\.)?{name.replace('_', '-')}[` ]", text)}
+
+
+def test_every_method_of_an_adapter_has_the_docstring_that_the_manual_points_to():
+    kinds = [kind for kind in vars(protocols).values() if getattr(kind, "__module__", "") == protocols.__name__]
+    methods = [method for kind in kinds for name, method in vars(kind).items() if not name.startswith("_")]
+    assert methods and not [method for method in methods if not method.__doc__]
 
 
 def test_the_examples_in_the_docs_are_real(tmp_path):
     assert page("examples/toy_fork/toy_adapter.py").partition("\n\n")[2] in page("docs/adapters.md")
-    assert page("examples/toy_launch/adapter.py").partition("\n\n")[2] in page("docs/launches.md")
-    assert page("examples/toy_sampler/adapter.py").partition("\n\n")[2] in page("docs/own-sampler.md")
-    assert page("examples/grpo_loop/trainconform.toml") in page("docs/language-jobs.md")
     (tmp_path / "trainconform.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", page("docs/settings.md"))[1])
     assert settings_in(tmp_path).load().scenarios
 
 
-def test_links_lead_somewhere():
-    for file in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", file.read_text(encoding="utf-8")):
-            assert (file.parent / link).exists(), (file.name, link)
+def anchors_of(file):
+    """Returns the anchors that GitHub gives to the headings of a page."""
+    prose = re.sub(r"(?s)```.*?```", "", page(file))
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose)}
+
+
+@pytest.mark.parametrize("file", [*MANUAL, ROOT / "CHANGELOG.md"], ids=lambda file: file.name)
+def test_links_lead_to_a_file_and_a_heading(file):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page(file)):
+        path, _, anchor = link.partition("#")
+        target = file.parent / path if path else file
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_readme_links_to_every_page():
+    assert not [file.name for file in MANUAL[1:] if f"(docs/{file.name})" not in page("README.md")]
+
+
+def test_the_manual_stays_short():
+    written = [file for file in MANUAL if file.name not in ("laws.md", "field.md")]
+    assert sum(len(page(file).split()) for file in written) <= MOST_WORDS

@@ -1,26 +1,42 @@
-"""The tutorial's commands, run as it prints them, and the words that the page on errors quotes."""
+"""The tutorials' commands, run as they are printed, and the words that the page on errors quotes."""
 
 import os
 import re
 import shutil
 import subprocess
 import sysconfig
+from importlib.util import find_spec
+
+import pytest
 
 from tests.commands import ROOT
 
 
-def test_the_tutorial_goes_from_a_failure_to_its_fix(tmp_path):
-    text = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+def follow(tutorial, folder, project, statuses):
+    """Runs each shell block, and checks its exit status. The first makes `project`, and the second shows the fault."""
+    text = (ROOT / "docs" / tutorial).read_text(encoding="utf-8")
+    shutil.copytree(ROOT / "examples", folder / "examples")
     environment = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
-    breaking, failing, mending = (
-        subprocess.run(["sh", "-ec", block], cwd=folder, env=environment, capture_output=True, encoding="utf-8")
-        for block, folder in zip(
-            re.findall(r"(?s)```sh\n(.*?)```", text), [tmp_path, *[tmp_path / "my-fork"] * 2], strict=True
-        )
-    )
-    assert [breaking.returncode, failing.returncode, mending.returncode] == [0, 1, 0]
-    assert set(re.search(r"(?s)```text\n(.*?)```", text)[1].splitlines()) <= set(failing.stdout.splitlines())
+    outputs = []
+    for block, status in zip(re.findall(r"(?s)```sh\n(.*?)```", text), statuses, strict=True):
+        cwd = folder / project if outputs else folder
+        done = subprocess.run(["sh", "-ec", block], cwd=cwd, env=environment, capture_output=True, encoding="utf-8")
+        print(done.stdout, done.stderr)
+        assert done.returncode == status, block
+        outputs.append(done.stdout)
+    quoted = re.search(r"(?s)```text\n(.*?)```", text)[1]
+    assert set(quoted.splitlines()) <= set(outputs[1].splitlines())
+
+
+def test_the_diffusion_tutorial_goes_from_a_failure_to_its_fix(tmp_path):
+    follow("tutorial-diffusion.md", tmp_path, "my-fork", statuses=[0, 1, 0])
+
+
+@pytest.mark.skipif(find_spec("trl") is None, reason="trl is not installed")
+def test_the_trl_tutorial_goes_from_a_failure_to_a_workflow(tmp_path):
+    follow("tutorial-trl.md", tmp_path, "my-project", statuses=[0, 1, 0, 0])
+    workflow = (tmp_path / "my-project/.github/workflows/conformance.yml").read_text(encoding="utf-8")
+    assert "trainconform[trl]" in workflow and "--against" in workflow and "  certificate:" in workflow
 
 
 def test_the_page_on_errors_quotes_real_messages():
