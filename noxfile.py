@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -20,6 +21,7 @@ OLDEST_THAT_CERTIFY = ("torch==2.9.0", "diffusers==0.37.0")
 # The tests install these with --no-deps: verl would bring wandb and much else that no test needs.
 LANGUAGE_MODEL_TRAINERS = ("trl==1.20.0", "verl==0.9.1")
 DIFFUSION_EXTRAS = ("dance-grpo", "flow-factory", "flow-grpo", "miles-diffusion")
+NO_TEST_WAS_SELECTED = 5
 
 ROOT = Path(__file__).parent.resolve()
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
@@ -56,6 +58,21 @@ def require_a_python_with_torch(session: nox.Session) -> None:
         )
 
 
+def share_torch(session: nox.Session) -> None:
+    """Installs torch once for the project's own sessions, and puts it on this one's path. uv gets the same from its cache."""
+    ask = "import sys, sysconfig; print(sys.implementation.cache_tag); print(sysconfig.get_path('purelib'))"
+    if not (said := session.run_install("python", "-c", ask, silent=True, log=False)):
+        return
+    python, packages = str(said).splitlines()[-2:]
+    shared = session.cache_dir.resolve() / f"{TORCH.replace('==', '-')}-{python}"
+    if not shared.is_dir():
+        # The folder gets its name only when it is whole, so that an interrupted install is never taken for one.
+        with tempfile.TemporaryDirectory(dir=session.cache_dir) as scratch:
+            session.install("--target", f"{scratch}/torch/site-packages", TORCH, silent=False)
+            Path(scratch, "torch").rename(shared)
+    Path(packages, "shared-torch.pth").write_text(f"{shared}/site-packages\n", encoding="utf-8")
+
+
 def set_up(
     session: nox.Session, *requirements: str, extra: str = "", pins: tuple[str, ...] = (TORCH, DIFFUSERS)
 ) -> None:
@@ -75,6 +92,9 @@ def set_up(
             "PyPI's torch for Linux is a CUDA build, a download of about 3 GB. For the CPU build, start again with "
             f"{links}={TORCH_CPU_WHEELS}"
         )
+    # A user needs only the session `conformance`, whose environment should stand by itself.
+    if TORCH in pins and session.venv_backend != "uv" and session.name != "conformance":
+        share_torch(session)
     session.install(*wanted, silent=False)
     # As a command, so that --no-install skips it with the install.
     write = "import pathlib, sys; pathlib.Path(sys.argv[1]).write_text(sys.argv[2])"
@@ -131,7 +151,11 @@ def conformance(session: nox.Session) -> None:
 def run_tests(session: nox.Session, *files: str) -> None:
     # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that they start would compile the package anew.
     session.run("python", "-m", "compileall", "-q", "src", "conformance", "fixtures", "reference", "reports")
-    session.run("python", "-m", "pytest", "-n", "2", *files, *session.posargs)
+    arguments = "-n", "2", "--dist", "worksteal", *files, *session.posargs
+    # Options after -- may leave either part without a test.
+    statuses = [0, NO_TEST_WAS_SELECTED] if session.posargs else [0]
+    session.run("python", "-m", "pytest", "-m", "not in_namespaces", *arguments, success_codes=statuses)
+    session.run("python", "-m", "tests.namespaces", *arguments, success_codes=statuses)
 
 
 @nox.session
@@ -151,7 +175,10 @@ def language_models(session: nox.Session) -> None:
     files += "tests/test_trl_jobs.py", "tests/test_own_loops.py", "tests/test_comparisons.py", "tests/checkpoints"
     files += ("tests/own_objective/test_language_jobs.py", "tests/own_objective/test_diffusion_launches.py")
     files += "tests/test_vllm.py", "tests/test_sglang_front.py", "tests/test_ray.py", "tests/test_verl_jobs.py"
-    files += ("tests/test_verl_omni.py",)
+    files += (
+        "tests/test_verl_omni.py",
+        "tests/test_tutorial.py::test_the_trl_tutorial_goes_from_a_failure_to_a_workflow",
+    )
     files += ("tests/test_gpu_machines.py::test_verl_beside_flash_attn_is_judged_on_the_cpu",)
     files += ("tests/test_python_launchers.py::test_the_subcommand_is_train_unless_another_is_named",)
     if os.environ.get("TRAINCONFORM_CHECKOUTS"):

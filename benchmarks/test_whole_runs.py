@@ -42,7 +42,7 @@ def certify(benchmark, figure, f, tmp_path):
                     return process.wait(0.5)
                 peaks.append(memory_of_family(process))
 
-        assert benchmark.pedantic(once, rounds=1) in (0, 1)
+        assert benchmark.pedantic(once, rounds=3) in (0, 1)
         report = json.loads((tmp_path / "conformance-report/report.json").read_text(encoding="utf-8"))
         assert all(check["outcome"] != "error" for check in report["checks"])
         figure(f"{name}: memory", max(peaks) / 1e9, "GB", at_most=gigabytes)
@@ -55,7 +55,7 @@ def certify(benchmark, figure, f, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "seconds_in_f", "gigabytes"),
     [
-        ("eight contracts", ["--select", EIGHT_CONTRACTS], 8, 2),
+        ("eight contracts", ["--select", EIGHT_CONTRACTS], 3.5, 2),
         ("ranks", ["--select", "ranks"], 6, 3),
         ("every contract", ["--select", ALL_BUT_LAUNCH], 10, 3),
         ("stage-a-cpu", ["--stage", "stage-a-cpu"], 3, 2),
@@ -91,7 +91,7 @@ def test_language_model_trainers(adapter, certify):
 def test_language_model_scripts(name, launch, certify):
     if find_spec("trl") is None:
         pytest.skip("trl is not installed")
-    report = certify(f"examples/{name}", "--source", ROOT / "examples" / name, *launch, seconds_in_f=6)
+    report = certify(f"examples/{name}", "--source", ROOT / "examples" / name, *launch, seconds_in_f=5)
     assert report["verdict"] == "conformant" and not report["launches"][0]["notes"]
 
 
@@ -144,7 +144,7 @@ def test_launches_of_each_further_family(name, launch, certify):
 
 
 def test_every_contract_and_all_launches(certify):
-    report = certify("miles_diffusion, 6 launches", "--source", checkout("miles_diffusion-b0ab82a"), seconds_in_f=20)
+    report = certify("miles_diffusion, 6 launches", "--source", checkout("miles_diffusion-b0ab82a"), seconds_in_f=15)
     assert [launch["outcome"] in ("passed", "failed") for launch in report["launches"]] == [True] * 6
 
 

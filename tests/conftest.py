@@ -2,6 +2,7 @@ import gc
 import os
 
 from tests.namespaces import pytest_pyfunc_call as pytest_pyfunc_call
+from tests.namespaces import pytest_sessionstart as pytest_sessionstart
 
 # As in a supervised run: with one thread, real ranks can be forked from this process.
 os.environ["OMP_NUM_THREADS"] = "1"

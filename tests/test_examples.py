@@ -5,8 +5,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
+import torch
 
 from tests.commands import ROOT, trainconform
 
@@ -48,7 +50,7 @@ def test_installed_outside_the_checkout(way, toy, tmp_path):
 
     if way == "wheel":
         # Through the sdist, as a release is built.
-        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
         (requirement,) = (tmp_path / "dist").glob("*.whl")
     elif (ROOT / ".git").exists():
         requirement = f"git+{ROOT.resolve().as_uri()}"
@@ -56,10 +58,10 @@ def test_installed_outside_the_checkout(way, toy, tmp_path):
         pytest.skip("this is no git checkout")
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python = tmp_path / "env/bin/python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
-    # The dependencies are borrowed from this environment; a plain path does not bring its editable install.
     site = run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip()
-    (tmp_path / site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    # pip, hatchling and the dependencies are borrowed from this environment. A plain path brings no editable install.
+    (tmp_path / site / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{Path(torch.__file__).parents[1]}")
+    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", requirement)
 
     (toy / "conftest.py").write_text("raise SystemExit('the conftest of the fork was loaded')")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -69,7 +71,7 @@ def test_installed_outside_the_checkout(way, toy, tmp_path):
     )
     options = "--adapter", "toy_adapter.py:Toy", "--effort", "quick", "-n", "1"
     said = run(tmp_path / "env/bin/trainconform", "run", *options, cwd=toy, env=environment)
-    assert said.splitlines()[-1].startswith("conformant: toy")
+    assert said.splitlines()[1].startswith("conformant: you may merge")
     assert run(tmp_path / "env/bin/trainconform", "init", cwd=toy, env=environment).startswith("Wrote")
 
 

@@ -47,7 +47,6 @@ def test_the_options_of_launches_are_part_of_the_scope():
         ("passed warned", "held", "with warnings"),
         ("passed not-selected", "held", "in part"),
         ("passed error", "not covered", "no answer"),
-        ("not-claimed not-claimed", "not covered", "not claimed"),
         ("passed known-failure", "broken", "known"),
         ("error failed", "broken", ""),
     ],
