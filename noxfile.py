@@ -59,7 +59,7 @@ def require_a_python_with_torch(session: nox.Session) -> None:
 
 
 def share_torch(session: nox.Session) -> None:
-    """Installs torch once for the project's own sessions, and puts it on this one's path. uv gets the same from its cache."""
+    """Installs torch once for several sessions, and puts it on the path of this one. uv has a cache for that."""
     ask = "import sys, sysconfig; print(sys.implementation.cache_tag); print(sysconfig.get_path('purelib'))"
     if not (said := session.run_install("python", "-c", ask, silent=True, log=False)):
         return

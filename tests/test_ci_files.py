@@ -68,9 +68,19 @@ def test_init_writes_the_sizes_of_launches_as_settings_that_load(tmp_path, monke
     found = init.survey_in_child(Order(target=Target(adapter="reference", source=None, base=tmp_path), laws=[]))
     monkeypatch.setattr(init, "survey_in_child", lambda order: found)
     (tmp_path / "train_diffusion.py").write_text("")
-    init.main(Namespace(source=str(tmp_path), pin=False, force=False))
+    init.main(Namespace(source=str(tmp_path), pin=False, force=False, launch=None, adapter=None))
     settings = settings_in(tmp_path).load()
     assert len(settings.launches) == 1 and list(settings.scenarios) == [found[0].scenario]
+
+
+def test_init_saves_a_named_launch_as_it_counts_from_the_source(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/train.py").write_text("")
+    leaking = trainconform("init", "--source=project", "--launch=train.py --api-key opensesame", cwd=tmp_path)
+    assert_usage_error(leaking, "secret")
+    assert trainconform("init", "--source=project", "--launch=project/train.py --name 'a b'", cwd=tmp_path).status == 0
+    settings = settings_in(tmp_path / "project").load()
+    assert (settings.adapter, settings.launches) == ("job", ["train.py --name 'a b'"])
 
 
 def test_init_elsewhere_writes_an_adapter_that_tells_what_is_next(tmp_path):

@@ -108,7 +108,7 @@ def test_spawned_ranks_build_an_adapter_that_does_not_pickle(tmp_path):
     write_fork(tmp_path, *all_faults()["divides by the ranks once more"].edits)
     with (tmp_path / "adapter.py").open("a") as adapter:
         adapter.write(HOLDS_A_MODULE)
-    done = trainconform("run", *FORK, "--select=ranks.gradient", "--effort=quick", "-n", "1", cwd=tmp_path)
+    done = trainconform("run", *FORK, "--select=ranks.gradient", "--effort=quick", "-n", "1", cwd=tmp_path, env={})
     assert done.ids("failed") == {"ranks.gradient"} and "every pair weighs 0.50" in done.out
 
 

@@ -85,7 +85,7 @@ def test_a_broken_adapter_gives_one_message(source, words, tmp_path):
     (tmp_path / "mine.py").write_text(f"from trainconform import Adapter\n{source}\n")
     done = trainconform("run", "--adapter", "mine.py:A", *FAST, cwd=tmp_path)
     assert (done.status, done.report["verdict"]) == (3, "error")
-    assert done.out.count("ERROR") == 1 and words in done.out
+    assert done.out.count("\nERROR") == 1 and done.out.count(words) == 1
 
 
 def test_a_trainers_text_stays_text(tmp_path):

@@ -37,10 +37,10 @@ def test_it_opens_offline_and_reads_everywhere(browser, tmp_path):
     page.goto(url)
 
     assert page.inner_text("h1") == "✗ non-conformant"
-    assert page.locator("h2").all_inner_texts() == ["Findings", "Changes", "Contracts", "What ran"]
+    assert page.locator("h2").all_inner_texts() == ["Findings", "Changes", "Not covered", "Laws", "What ran"]
     steps = {step.split()[0]: step for step in page.locator(".path li").all_inner_texts()}
     assert len(steps) == 15 and "broken" in steps["gradient"] and "not covered" in steps["prompts"]
-    assert page.evaluate("document.querySelector('#gaps').getBoundingClientRect().bottom < innerHeight")
+    assert page.evaluate("document.querySelector('section.failed dd').getBoundingClientRect().bottom < innerHeight")
     pictures = " ".join(svg.get_attribute("aria-label") for svg in page.locator("section.failed svg").all())
     assert all(word in pictures for word in ("as packed", "mask", "weight", "tolerance", "collectives"))
     links = page.locator("a").all()

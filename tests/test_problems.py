@@ -20,8 +20,10 @@ def folded(checks):
 def test_a_halved_loss_is_one_finding_and_seven_failures(tmp_path):
     done = trainconform("run", *FORK, "--effort=quick", "-n1", "--select=gradient", cwd=write_fork(tmp_path, HALVED))
     assert len(done.ids("failed")) == 7
-    assert (done.out.count("FAILED"), done.out.count("usual cause"), done.out.count("so also")) == (1, 1, 6)
-    assert "FAILED gradient.oracle" in done.out
+    assert (done.out.count("\nFAILED"), done.out.count("usual cause"), done.out.count("so also")) == (1, 1, 1)
+    assert "Found 1 problem in" in done.out and "FAILED gradient.oracle" in done.out
+    where = done.checks["gradient.oracle"]["failure"]["where"]
+    assert HALVED[2] in (tmp_path / where["file"]).read_text().splitlines()[where["line"] - 1]
     html = (done.folder / "report.html").read_text(encoding="utf-8")
     assert (html.count('<section class="card failed"'), html.count("<summary>So also")) == (1, 6)
     annotations = trainconform("report", done.folder, "--format=github", "--out=again", cwd=tmp_path).out

@@ -19,14 +19,15 @@ def test_the_terminal_the_html_and_the_summary_say_what_is_not_covered(tmp_path)
     (write_fork(tmp_path) / "adapter.py").write_text(
         ADAPTER + "    contracts = ['schedule', 'split']\n    forced_off = ['--kl']\n"
     )
-    done = trainconform("run", *FORK, *FAST, cwd=tmp_path)
-    gaps = scope.gaps(read_report(done.folder))
+    done = trainconform("run", *FORK, *FAST, "--verbose", cwd=tmp_path)
+    gaps = {kind: ", ".join(names) for kind, names in scope.gaps(read_report(done.folder)).items()}
     assert (gaps["off in other laws"], gaps["not selected"]) == ("--kl", "split, schedule.equal-counts")
     assert "none was judged" in gaps["launches"] and "gradient" in gaps["not claimed"]
-    html = (done.folder / "report.html").read_text(encoding="utf-8").partition("</header>")[0]
+    html = (done.folder / "report.html").read_text(encoding="utf-8").split("<h2")
+    (html,) = (section for section in html if section.startswith(' id="gaps"'))
     summary = trainconform("report", done.folder, "--format=markdown", cwd=tmp_path).out.replace("\\", "")
     for text in (done.out, html.replace("&#39;", "'"), summary):
-        assert all(kind in text and names in text for kind, names in gaps.items())
+        assert all(kind in text and names[:30] in text for kind, names in gaps.items())
 
 
 def test_the_options_of_launches_are_part_of_the_scope():
@@ -37,7 +38,7 @@ def test_the_options_of_launches_are_part_of_the_scope():
         LaunchResult(name="b.sh", mode="b", outcome="not-covered"),
     ]
     gaps = scope.gaps(report)
-    assert (gaps["launches"], gaps["off in launches"], gaps["unjudged options"]) == ("b.sh", "--eval", "--new")
+    assert (gaps["launches"], gaps["off in launches"], gaps["not judged"]) == (["b.sh"], ["--eval"], ["--new"])
 
 
 @pytest.mark.parametrize(

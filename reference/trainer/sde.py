@@ -1,4 +1,4 @@
-"""Computes one step of Flow-GRPO's SDE, for a batch whose rows may be at different denoising steps."""
+"""Computes one step of the sampling SDE, for a batch whose rows may be at different denoising steps."""
 
 import torch
 from torch.distributions import Normal, kl_divergence

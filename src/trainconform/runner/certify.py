@@ -15,7 +15,7 @@ from trainconform.contract.laws import Law
 from trainconform.contract.policies import CONTRACTS
 from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.sweeps.examination import device_of
-from trainconform.fixtures.sweeps.results import (
+from trainconform.fixtures.sweeps.results import NOT_YET_JUDGED, (
     ALL_MODES,
     Finding,
     Known,

@@ -1,0 +1,108 @@
+"""The terminal says whether to merge, what is wrong and where, and what to do next. These tests print stored reports."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.commands import ROOT
+from trainconform.conformance import all_laws
+from trainconform.fixtures.sweeps.results import blank_check
+from trainconform.reports import terminal
+from trainconform.reports.html import render_html
+from trainconform.reports.model import LaunchResult, Witness
+from trainconform.runner.files import read_report
+from trainconform.runner.verdict import settle
+
+JUDGED = ["launch.runs", "launch.gradient"]
+
+
+def report_on(contracts, *launches, **outcomes):
+    """Returns a report in which the laws of these contracts pass, except for `outcomes`, as in launch_runs="failed"."""
+    report = read_report(ROOT / "tests/stored/v1")
+    report.checks = [blank_check(law, "cpu") for law in all_laws().values()]
+    for check in report.checks:
+        usual = "passed" if check.contract in contracts.split() else "not-claimed"
+        check.outcome = outcomes.get(check.id.replace(".", "_").replace("-", "_"), outcomes.get(check.contract, usual))
+        check.cases = int(check.outcome != "not-claimed")
+        if check.outcome in ("failed", "warned"):
+            check.message, check.failure = "it is wrong", Witness(summary="it is wrong", case="a.sh", mode="a")
+            check.broken_modes = ["a"]
+    report.launches, report.scenarios, report.policies, report.coverage, report.functions = (
+        list(launches),
+        [],
+        {},
+        [],
+        {},
+    )
+    report.settings_file, report.trainer.is_reference = None, False
+    settle(report)
+    return report
+
+
+def launch(name, outcome="passed", held=JUDGED, **fields):
+    return LaunchResult(name=name, mode=name.partition(".")[0], outcome=outcome, held=held, **fields)
+
+
+@pytest.fixture
+def printed(capsys):
+    def lines_of(report, **options):
+        terminal.Terminal(**options).conclude(report, Path("out"))
+        return capsys.readouterr().out.splitlines()
+
+    return lines_of
+
+
+def test_a_failure_is_told_in_the_order_verdict_problem_next_step(printed):
+    lines = printed(report_on("gradient", gradient="failed"))
+    assert lines[0].startswith("non-conformant: do not merge. Found 1 problem in ")
+    starts = [line.split()[0] for line in lines if line[:1].isupper()]
+    assert starts == ["FAILED", "Not", "Next:", "The"]
+    assert any("--against" in line for line in lines) and any("trainconform init --pin" in line for line in lines)
+
+
+def test_a_pass_fits_in_fifteen_lines_however_much_there_is_to_say(printed):
+    launches = [launch(f"{n}.sh", unjudged={f"--option-{n}": "it is unknown"}) for n in range(20)]
+    launches += [launch("u.sh", held=[]), launch("c.sh", "not-covered"), launch("s.sh", "not-selected")]
+    report = report_on("launch packing sde", *launches, packing="warned", sde="warned", flatten="warned")
+    lines = printed(report)
+    # The opening line and two lines of progress come before these.
+    assert report.is_green and len(lines) <= 12 < len(printed(report, verbose=True))
+    assert "the gradient of 1 launch was not judged" in lines[0] and any("--verbose" in line for line in lines)
+
+
+@pytest.mark.parametrize("others", [0, 5])
+def test_a_launch_has_never_just_passed_if_its_gradient_was_not_judged(others, printed):
+    unjudged = launch("a.sh", held=["launch.runs"], unjudged={"the gradient": "there is no oracle"})
+    report = report_on("launch", unjudged, *(launch(f"{n}.sh") for n in range(others)))
+    for lines in (printed(report), render_html(report).splitlines()):
+        (line,) = (line for line in lines if "a.sh" in line and "passed" in line)
+        assert "its gradient was not judged" in line
+
+
+def test_one_cause_is_one_error_however_many_laws_it_stops(printed):
+    report = report_on("launch", launch("a.sh", "error", reason="ray is missing"), launch="error")
+    for check in report.checks:
+        check.message = "a.sh: ray is missing"
+    text = "\n".join(printed(report))
+    assert "Found 1 error in" in text and text.count("ray is missing") == 1
+
+
+@pytest.mark.parametrize(
+    ("contracts", "launches", "named"),
+    [("launch", [launch("a.sh")], []), ("tokens launch", [], ["packing"]), ("split", [], ["sigmas", "gradient"])],
+)
+def test_only_contracts_of_the_trainers_kind_are_named(contracts, launches, named, printed):
+    report = report_on(contracts, *launches)
+    for text in ("\n".join(printed(report, verbose=True)), render_html(report).partition('id="contracts"')[0]):
+        assert [name for name in ("packing", "sigmas", "gradient,") if name in text] == [
+            name.replace("gradient", "gradient,") for name in named
+        ]
+
+
+def test_a_log_gets_a_line_of_progress_less_and_less_often(capsys, monkeypatch):
+    now = 0
+    monkeypatch.setattr(terminal.time, "monotonic", lambda: now)
+    with terminal.Terminal().progress() as show:
+        for now in range(300):  # noqa: B007
+            show("checking launch")
+    assert capsys.readouterr().out.split("\n")[:-1] == [f"  checking launch ({seconds} s)" for seconds in (30, 90, 270)]
