@@ -1,4 +1,4 @@
-"""The terminal says whether to merge, what is wrong and where, and what to do next. These tests print stored reports."""
+"""The terminal says whether to merge, what is wrong and where, and what to do next. No trainer runs here."""
 
 from pathlib import Path
 

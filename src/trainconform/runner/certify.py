@@ -15,8 +15,9 @@ from trainconform.contract.laws import Law
 from trainconform.contract.policies import CONTRACTS
 from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.sweeps.examination import device_of
-from trainconform.fixtures.sweeps.results import NOT_YET_JUDGED, (
+from trainconform.fixtures.sweeps.results import (
     ALL_MODES,
+    NOT_YET_JUDGED,
     Finding,
     Known,
     Sweep,
