@@ -17,6 +17,7 @@ from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.sweeps.examination import device_of
 from trainconform.fixtures.sweeps.results import (
     ALL_MODES,
+    NOT_YET_JUDGED,
     Finding,
     Known,
     Sweep,
