@@ -22,9 +22,9 @@ from trainconform.fixtures.sweeps.watcher import Watcher
 @contextlib.contextmanager
 def set_up(adapter, probe):
     examination = Examination(adapter, Options(may_fork=True))
-    with examination.hosting(probe, "cpu"), SharedValues() as kept:
+    with examination.hosting(probe, "cpu"), SharedValues() as shared:
         policy = modes(examination.host, probe.contract, examination.options)[0]
-        yield Setup(examination.host, examination.options, probe, policy, "cpu", kept, Watcher())
+        yield Setup(examination.host, examination.options, probe, policy, "cpu", shared, Watcher())
 
 
 @pytest.mark.parametrize(

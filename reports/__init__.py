@@ -1,1 +1,1 @@
-"""The result model and its renderers. They know results only, never laws or adapters."""
+"""The model of a report, and its renderers for the terminal, HTML, JUnit and GitHub. They never run a trainer."""

@@ -1,4 +1,7 @@
-"""What every stored model shares."""
+"""The base class and the text types of every stored model.
+
+A report quotes the trainer's own messages, so each text is sanitised when it is assigned to a field.
+"""
 
 from typing import Annotated
 
@@ -7,25 +10,32 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 _LONGEST_TEXT = 4000
 
 
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return " " if character in "\n\t" else ascii(character)[1:-1]
+
+
 def plain(text: str) -> str:
-    """One printable line, so that a trainer's text can steer no terminal, XML parser or CI runner."""
+    """Makes a text one printable line, so that it cannot control a terminal, an XML parser or a CI runner."""
     line = text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 1] + "…"
     if not line.isprintable():
-        line = "".join(c if c.isprintable() else " " if c in "\n\t" else ascii(c)[1:-1] for c in line)
+        line = "".join(map(_printable, line))
     # GitHub's runner obeys "##[" anywhere in a line.
     return line.replace("##[", "## [")
 
 
 def _made_plain(value: object, info: ValidationInfo) -> object:
-    """Where a record is validated with a function as its context, every text goes through that first."""
+    """Sanitises a text. `without_secrets` passes a function as the validation's context, which is applied first."""
     if not isinstance(value, str):
         return value
     return plain(info.context(value) if info.context else value)
 
 
 Plain = Annotated[str, BeforeValidator(_made_plain)]
+"""A text for people to read. It is sanitised, and secrets can be removed from it."""
 Verbatim = Annotated[str, BeforeValidator(lambda value: plain(value) if isinstance(value, str) else value)]
-"""For what the suite reads back, and so must stay as it is even where a short secret happens to look like it."""
+"""A text that the suite reads back, such as a pin. It stays whole even if a short secret happens to occur in it."""
 
 
 class Record(BaseModel):

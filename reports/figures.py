@@ -1,4 +1,4 @@
-"""The data behind the pictures in a report."""
+"""The data behind the pictures in a report. A law attaches these to a failure, and the HTML template draws them."""
 
 from typing import Annotated, Literal
 
@@ -19,6 +19,7 @@ class Layout(Record):
     title: Plain
     row_label: Plain = "rank"
     rows: list[list[list[Cell]]]
+    """The cells by row, then by micro-batch. A cell is usually one sample or pair."""
     dropped: list[Plain] = Field(default_factory=list)
     cut: bool = False
     """Whether the layout was too large to keep whole."""

@@ -1,4 +1,4 @@
-"""A job summary in Markdown, and annotations as GitHub workflow commands."""
+"""Renders a report for GitHub Actions: a job summary in Markdown, and annotations as workflow commands."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,10 +12,12 @@ _MOST_NAMES = 6
 
 
 def _markdown(text: str) -> str:
+    """Escapes all ASCII punctuation, so that a trainer's text cannot become a link or markup."""
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text)
 
 
 def _code_block(text: str) -> str:
+    """Fences a text with more backticks than any run of them that it holds."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"
 
@@ -42,20 +44,24 @@ def _escaped(text: str, special: str = "%\r\n") -> str:
     return "".join(f"%{ord(character):02X}" if character in special else character for character in text)
 
 
-def _command(level: str, title: str, message: str, where: Place | None = None, last: int | None = None) -> str:
+def _command(level: str, title: str, message: str, where: Place | None = None, last_line: int | None = None) -> str:
+    """Returns a workflow command, such as `::error file=a.py,line=3,title=T::message`."""
     fields = {"file": where.file, "line": str(where.line)} if where else {}
-    fields |= ({"endLine": str(last)} if last else {}) | {"title": title}
+    if last_line:
+        fields["endLine"] = str(last_line)
+    fields["title"] = title
     special = "%\r\n:,"
     listed = ",".join(f"{name}={_escaped(value, special)}" for name, value in fields.items())
     return f"::{level} {listed}::{_escaped(message)}"
 
 
-def _of_changes(changes: Since, *, strict: bool) -> Iterator[str]:
-    for own in changes.files:
-        level = "notice" if not own.in_package else "error" if strict else "warning"
-        for first, last in spans(own.numbers(ran=False)):
+def _lines_that_never_ran(changes: Since, *, strict: bool) -> Iterator[str]:
+    level_in_package = "error" if strict else "warning"
+    for changed in changes.files:
+        level = level_in_package if changed.in_package else "notice"
+        for first, last in spans(changed.numbers(ran=False)):
             message = f"This changed since {changes.ref}. It never ran, or no law sees what it does."
-            yield _command(level, "never ran", message, Place(file=own.file, line=first), last)
+            yield _command(level, "never ran", message, Place(file=changed.file, line=first), last)
 
 
 def annotations(report: Report) -> Iterator[str]:
@@ -66,9 +72,9 @@ def annotations(report: Report) -> Iterator[str]:
     for outcome, subject, message, remedy in obstacles(report):
         yield _command("error" if outcome == "error" else "warning", subject, "\n".join([message, *remedy]))
     if report.since:
-        yield from _of_changes(report.since, strict=report.strict)
-    for text, warning in wording.scenarios(report):
-        if warning:
+        yield from _lines_that_never_ran(report.since, strict=report.strict)
+    for text, is_warning in wording.scenarios(report):
+        if is_warning:
             yield _command("error" if report.strict else "warning", "scenario", text)
     for launch in report.launches:
         if launch.outcome == "not-covered" or launch.unjudged:

@@ -1,4 +1,4 @@
-"""`report.html`: one file that needs no network and runs no script."""
+"""Renders `report.html`, a single file that needs no network and runs no script."""
 
 import math
 from functools import partial
@@ -28,13 +28,15 @@ _SIGNS = {
 
 
 def _decades(figure: Accuracy) -> tuple[range, dict[str, float]]:
-    """The powers of ten on the axis, and where each value stands on it, from 0 to 1."""
+    """Lays out a logarithmic axis. Returns its powers of ten, and each value's position on it from 0 to 1."""
     values = {"noise": figure.noise, "tolerance": figure.tolerance, "error": figure.error}
     logs = {name: math.log10(max(value, 1e-12)) for name, value in values.items() if value is not None}
-    low, high = math.floor(min(logs.values())) - 1, min(math.ceil(max(logs.values())), 6)
-    high = max(high, low + 2)
-    places = {name: min(1.0, (log - low) / (high - low)) for name, log in logs.items()}
-    return range(low, high + 1), {"error": 1.0} | places
+    low = math.floor(min(logs.values())) - 1
+    # The axis ends at a million, and spans at least two powers of ten.
+    high = max(min(math.ceil(max(logs.values())), 6), low + 2)
+    positions = {name: min(1.0, (log - low) / (high - low)) for name, log in logs.items()}
+    # An error that is not finite has no value, and is drawn at the right end.
+    return range(low, high + 1), {"error": 1.0} | positions
 
 
 def _anchor(check: Check) -> str:

@@ -1,10 +1,11 @@
-"""`junit.xml`, for CI systems."""
+"""Renders `junit.xml`, in which CI systems show each law as a test case."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from trainconform.reports import scope, wording
 from trainconform.reports.model import Report
 
+# The element inside a test case, by the check's outcome. Any other outcome is "skipped".
 _ELEMENTS = {"failed": "failure", "error": "error", "passed": None, "warned": "system-out"}
 
 
@@ -21,14 +22,9 @@ def render_junit(report: Report) -> str:
         tag = _ELEMENTS.get(check.outcome, "skipped")
         message = f"{wording.label(check)}: {check.message}" if tag == "skipped" else check.message
         add(check.contract, check.name, tag, message, wording.failure_text(check))
-    for text, warning in wording.scenarios(report):
-        add(
-            "scenarios",
-            text.partition(" would ")[0],
-            "failure" if warning and report.strict else "system-out",
-            text,
-            text,
-        )
+    for sentence, is_warning in wording.scenarios(report):
+        tag = "failure" if is_warning and report.strict else "system-out"
+        add("scenarios", sentence.partition(" would ")[0], tag, sentence, sentence)
 
     if report.since:
         fails = report.strict and report.since.untried and not report.stage

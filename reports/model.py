@@ -1,9 +1,14 @@
-"""`report.json`, from which everything that a person sees derives."""
+"""The model of `report.json`, from which the terminal's output, the HTML and JUnit are all rendered.
+
+A `Report` holds one `Check` for each law and device. A failed check holds a `Witness`, which is the smallest case that
+broke the law. Stored reports must keep opening, so fields are only ever added, and with defaults.
+"""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat
 
+from trainconform.reports import law_ids
 from trainconform.reports.base import Plain, Record, Verbatim
 from trainconform.reports.figures import Figure, LaunchPath, TokenWeights
 from trainconform.reports.since import Since
@@ -48,7 +53,7 @@ class Witness(Record):
     got: Plain = ""
     blame: Plain = ""
     declared: Plain = ""
-    """The contract's policies under which it was judged."""
+    """The policies of the contract under which the case was judged."""
     would_hold: Plain = ""
     """Another declaration, under which every case that was tried again holds."""
     where: Place | None = None
@@ -56,7 +61,7 @@ class Witness(Record):
     """Under --against: the changed lines that ran, by file, and the changed files whose lines cannot be followed."""
     only_warns: bool = False
     narrower: Plain = ""
-    """A law about a special case, which this smallest case is one of and breaks too."""
+    """The id of a law about a special case, if this smallest case is of that kind and breaks it too."""
     figures: list[Figure] = Field(default_factory=list)
 
 
@@ -80,14 +85,14 @@ class Check(Record):
     also: list[Plain] = Field(default_factory=list)
     """Other ways in which the law broke."""
     remark: Witness | None = None
-    """The most telling case that held."""
+    """The most notable case on which the law held, such as that with the largest error."""
     needs_a_launch: bool = False
     """Whether it held only without the user's formulas, so that a launch must show that the trainer follows them."""
     known_reason: Plain | None = None
     excuse: Literal["inherited", "accepted"] | None = None
     """Under --against, why it is a `known-failure`: the other commit has it too, or a trailer accepts it."""
     pins: dict[Verbatim, list[Verbatim]] = Field(default_factory=dict)
-    """By mode, one for each way in which the law broke, where all were looked for."""
+    """The pins of each mode. A pin identifies one way in which the law broke, so that it can be excused."""
     replay: Plain | None = None
 
     @property
@@ -106,7 +111,7 @@ class Coverage(Record):
     mode: Plain
     device: Device = "cpu"
     bound: Plain = ""
-    """Every case within it was tried, if `complete`."""
+    """The limits of the exhaustive cases. Every case within them was tried, if `complete`."""
     complete: bool = False
     """False where the probe stopped early because all of its laws had failed."""
     crossed: Plain = ""
@@ -137,7 +142,7 @@ class LaunchResult(Record):
     name: Plain
     """FILE [ARG ...]"""
     mode: Plain
-    """What stands for it in a known failure."""
+    """The short name that stands for the launch in a known failure."""
     device: Device = "cpu"
     outcome: Literal["passed", "failed", "error", "not-covered", "not-selected"]
     """A script that the trainer ships, and that was not among those to judge, is `not-selected`."""
@@ -153,7 +158,7 @@ class LaunchResult(Record):
     same_as: Plain | None = None
     """The launch whose run it shares, since they differ only in what was overridden."""
     part: Plain | None = None
-    """What ran of the job, if not all of it. Only stored reports have one, since a job now always runs whole."""
+    """The part of the job that ran, if not all of it did. Only reports of earlier releases have one."""
     path: LaunchPath | None = None
     objective: Plain | None = None
     """A sentence on what the job was seen to train."""
@@ -164,7 +169,7 @@ class LaunchResult(Record):
     @property
     def has_a_right_gradient(self) -> bool:
         """Whether the gradient was compared with the oracle's, and agreed."""
-        return "launch.gradient" in self.held
+        return law_ids.GRADIENT in self.held
 
 
 class MovedSeam(Record):
@@ -173,7 +178,7 @@ class MovedSeam(Record):
     contract: Plain
     method: Plain
     message: Plain
-    """That of the checks which it stopped."""
+    """The error message of the checks that it stopped."""
     remedy: list[Plain] = Field(default_factory=list)
 
 
@@ -181,7 +186,7 @@ class Displaced(Record):
     """A failing report that stood in the same folder, and that this one does not answer."""
 
     folder: Plain
-    """Where it now is."""
+    """The folder to which that report was moved."""
     failures: list[Plain]
 
 
@@ -192,7 +197,7 @@ class Trainer(Record):
     commit: Plain | None = None
     dirty: bool | None = None
     code_hash: Plain | None = None
-    """Of its Python files, so that two dirty trees can be told apart."""
+    """A hash of the trainer's Python files, so that two checkouts with local changes can be told apart."""
     is_reference: bool = False
 
 
@@ -210,11 +215,11 @@ class Report(Record):
     seconds: FiniteFloat = 0.0
     seed: int = 0
     other_seeds: list[int] = Field(default_factory=list)
-    """Of the other reports that were merged into this one."""
+    """The seeds of the other reports that were merged into this one."""
     effort: Effort = "standard"
     strict: bool = False
     stage: Plain | None = None
-    """Where the run was one stage. Whether a changed line never ran is then left to the merge."""
+    """The CI stage, if the run was one. Whether a changed line never ran is then left to the merge."""
     settings_file: Plain | None = None
     checks: Annotated[list[Check], Field(min_length=1)]
     launches: list[LaunchResult] = Field(default_factory=list)
@@ -259,7 +264,7 @@ class SavedCase(Record):
     stand_ins: list[str] = Field(default_factory=list)
     strict: bool = False
     job: dict[str, Any] = Field(default_factory=dict)
-    """The table of that name in the settings."""
+    """The `[job]` table of the settings."""
     objective: str | None = None
     """The file of the user's own formulas and laws."""
     against: str | None = None

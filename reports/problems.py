@@ -5,6 +5,7 @@ One fault often breaks several laws, and one missing library stops dozens of che
 
 from typing import NamedTuple
 
+from trainconform.reports import law_ids
 from trainconform.reports.model import Check, Outcome, Report
 
 _GRAVEST_FIRST = ["failed", "known-failure", "warned"]
@@ -32,7 +33,10 @@ def _gravity(check: Check) -> int:
 
 
 def _explains(cause: Check, check: Check) -> bool:
-    """A failure never hides under a milder one, nor under one that leaves some of its modes unexplained."""
+    """Returns whether `check` is broken only because `cause` is.
+
+    A failure never hides under a milder one, nor under one that leaves some of its modes unexplained.
+    """
     if not (cause.failure and check.failure) or cause.device not in (check.device, "cpu"):
         return False
     # Between a law and its special case, the smallest failing case decides which is the root.
@@ -51,12 +55,15 @@ def faults(report: Report) -> list[Fault]:
         # In a stored report, laws may presuppose each other in a circle. Each of those is its own root.
         if check in visited:
             return visited[0]
-        cause = next((other for other in broken if _explains(other, check)), None)
+        cause = next((candidate for candidate in broken if _explains(candidate, check)), None)
         return check if cause is None else root_of(cause, (*visited, check))
 
     with_roots = [(check, root_of(check)) for check in broken]
     roots = [check for check, root in with_roots if check is root]
-    return [Fault(root, [check for check, its in with_roots if its is root and check is not root]) for root in roots]
+    return [
+        Fault(root, [check for check, its_root in with_roots if its_root is root and check is not root])
+        for root in roots
+    ]
 
 
 def _names_of(checks: list[Check]) -> str:
@@ -66,7 +73,7 @@ def _names_of(checks: list[Check]) -> str:
 
 
 def obstacles(report: Report) -> list[Obstacle]:
-    """Returns one for each distinct message. A launch that is not covered is listed with the launches instead."""
+    """Returns an obstacle for each distinct message. A launch that is not covered is listed elsewhere."""
     launches_by_reason: dict[str, list[str]] = {}
     for launch in report.launches:
         # A commit's trailer can accept a launch without an answer, which then blocks nothing.
@@ -76,20 +83,20 @@ def obstacles(report: Report) -> list[Obstacle]:
     for check in report.checks:
         if check.outcome == "error":
             # The message of a launch law is the launch's own reason, which may follow the launch's name.
-            is_listed = check.contract == "launch" and check.message.endswith(tuple(launches_by_reason))
+            is_listed_with_its_launch = check.contract == "launch" and check.message.endswith(tuple(launches_by_reason))
         else:
-            is_listed = check.contract == "launch" and check.id != "launch.unchanged"
-        if check.outcome in ("error", "not-covered") and not is_listed:
+            is_listed_with_its_launch = check.contract == "launch" and check.id != law_ids.UNCHANGED
+        if check.outcome in ("error", "not-covered") and not is_listed_with_its_launch:
             checks_by_message.setdefault((check.outcome, check.message), []).append(check)
     remedies = {seam.message: seam.remedy for seam in report.moved}
-    of_checks = [
+    check_obstacles = [
         Obstacle(outcome, _names_of(checks), message, remedies.get(message, []))
         for (outcome, message), checks in checks_by_message.items()
     ]
-    messages = tuple(obstacle.message for obstacle in of_checks)
-    of_launches = [
+    messages = tuple(obstacle.message for obstacle in check_obstacles)
+    launch_obstacles = [
         Obstacle("error", ", ".join(names), reason, [])
         for reason, names in launches_by_reason.items()
         if reason not in messages
     ]
-    return [*of_launches, *of_checks]
+    return [*launch_obstacles, *check_obstacles]

@@ -1,4 +1,4 @@
-"""What a verdict covers, and what it does not."""
+"""Works out what a verdict covers and what it does not, so that a green report claims no more than was checked."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from trainconform.reports import wording
 from trainconform.reports.model import Check, Report
 
-# In the order in which data meets them.
+# The contracts are listed in the order in which data passes through them.
 _PATH = (
     *("prompts", "advantages", "flatten", "sigmas", "split", "packing", "schedule"),
     *("conditioning", "guidance", "sde", "gradient", "tokens", "objective", "ranks", "launch"),
@@ -16,7 +16,9 @@ _OF_LANGUAGE_MODELS = {"packing", "tokens", "objective"}
 _SWITCHED_OFF = " → off"
 
 
-class Step(NamedTuple):
+class ContractState(NamedTuple):
+    """One contract in the report's picture of the data path."""
+
     contract: str
     state: Literal["held", "broken", "not covered"]
     note: str
@@ -29,22 +31,23 @@ def _by_contract(report: Report) -> dict[str, list[Check]]:
     return {name: checks for name, checks in contracts.items() if checks}
 
 
-def _step(contract: str, checks: list[Check], report: Report) -> Step:
+def _state_of(contract: str, checks: list[Check], report: Report) -> ContractState:
     outcomes = {check.outcome for check in checks}
     if outcomes & {"failed", "known-failure"}:
-        return Step(contract, "broken", "" if "failed" in outcomes else "known")
+        return ContractState(contract, "broken", "" if "failed" in outcomes else "known")
     if any(seam.contract == contract for seam in report.moved):
-        return Step(contract, "not covered", "seam moved")
+        return ContractState(contract, "not covered", "seam moved")
     if "error" in outcomes:
-        return Step(contract, "not covered", "no answer")
+        return ContractState(contract, "not covered", "no answer")
     if not outcomes & {"passed", "warned"}:
-        return Step(contract, "not covered", checks[0].outcome.replace("not-covered", "").replace("-", " "))
+        outcome = checks[0].outcome
+        return ContractState(contract, "not covered", "" if outcome == "not-covered" else outcome.replace("-", " "))
     lacks_a_launch = contract == "launch" and any(
         launch.outcome == "not-covered" or launch.not_covered for launch in report.launches
     )
     if lacks_a_launch or outcomes & {"not-selected", "not-covered"}:
-        return Step(contract, "held", "in part")
-    return Step(contract, "held", "with warnings" if "warned" in outcomes else "")
+        return ContractState(contract, "held", "in part")
+    return ContractState(contract, "held", "with warnings" if "warned" in outcomes else "")
 
 
 def claimed_contracts(report: Report) -> dict[str, list[Check]]:
@@ -53,12 +56,12 @@ def claimed_contracts(report: Report) -> dict[str, list[Check]]:
     return {name: checks for name, checks in contracts if any(check.outcome != "not-claimed" for check in checks)}
 
 
-def data_path(report: Report) -> list[Step]:
-    return [_step(contract, checks, report) for contract, checks in claimed_contracts(report).items()]
+def data_path(report: Report) -> list[ContractState]:
+    return [_state_of(contract, checks, report) for contract, checks in claimed_contracts(report).items()]
 
 
 def _laws(report: Report, outcome: str) -> Iterator[str]:
-    """A contract stands for its laws where all of them have the outcome."""
+    """Yields the laws with this outcome. A contract's name stands for its laws if all of them have it."""
     for contract, checks in _by_contract(report).items():
         names = [check.name for check in checks if check.outcome == outcome]
         yield from [contract] if len(names) == len(checks) else names
@@ -71,7 +74,10 @@ def not_covered(report: Report) -> list[str]:
 
 
 def _unclaimed_contracts(report: Report) -> list[str]:
-    """Returns those that a trainer of this kind could have. A launch that ran went through all that it does have."""
+    """Returns the contracts that a trainer of this kind could claim and does not.
+
+    If a launch ran there are none to report, since it went through all the code that the job uses.
+    """
     if any(launch.outcome != "not-covered" for launch in report.selected_launches):
         return []
     claimed = set(claimed_contracts(report))

@@ -1,6 +1,7 @@
-"""Finds secrets by their name, their place and their own look, and takes them out of what leaves the product.
+"""Finds passwords, tokens and keys, and replaces them by *** in everything that the suite prints or writes.
 
-Everything before that point works on the real values, so a mistake here can never change a job.
+A secret is recognised by its name, by its place in a URL, or by its format. Jobs always get the real values, so a
+mistake here can never change a job.
 """
 
 import json
@@ -21,19 +22,21 @@ HIDDEN = "***"
 
 # A name is read as its words, so that `--db-password`, `DB_PASSWORD` and `dbPassword` are alike.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_OF_A_SECRET = re.compile(
+_SECRET_NAME = re.compile(
     r"secret|passw|passphrase|credential|webhook|\b(auth|authorization|bearer|cookies?|creds|dsn|sig|signature)\b"
     r"|\w (pass|pwd|pw)$|(api|access|private|license|hf|hub|wandb|swanlab|github|bot) ?(keys?|token)\b"
 )
 # These name a column, a special token or where a secret is kept, as in `prompt_key`, `eos_token` and `auth_file`.
-_OF_NO_SECRET = re.compile(
+_HARMLESS_NAME = re.compile(
     r"\b(file|path|dir|sock|type|mode|method|env)$|\b(prompt|input|output|label|reward|answer|metadata|tools?|images?"
     r"|videos?|text|messages?|fn|sort|group|eos|bos|pad|unk|sep|mask|stop|start|end|per) (key|token)$"
 )
+# Switches and placeholders are no secrets, whatever they are called.
 _NO_VALUE = re.compile(r"(?i:true|false|none|null|yes|off)|\*+|⟨.*⟩|<[^<>]*>|\$?\{.*\}|\$\(.*|\$[A-Z_][A-Z0-9_]*")
+# The least length of a secret whose name clearly says so, and of one whose name only might, such as `key`.
 _SHORTEST_NAMED, _SHORTEST_DOUBTFUL = 3, 8
 
-_KNOWN_LOOKS = re.compile(
+_KNOWN_FORMATS = re.compile(
     r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v1_)(?=[\w-]{0,60}[A-Za-z0-9]{16})[\w-]+"
     r"|\bA[KS]IA[0-9A-Z]{16}|\bAIza[\w-]{30,}|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|(?<=\bBearer )[\w.~+/=-]{8,}"
 )
@@ -59,18 +62,19 @@ _GIVEN_IN_YAML = re.compile(
 
 
 def _looks_random(text: str) -> bool:
-    """A long run in which letters and digits keep changing places."""
+    """Returns whether the text has 20 letters and digits in a row that switch between the two at least 4 times."""
     runs = re.findall(r"[A-Za-z0-9]{20,}", text)
-    return any(sum(one.isdigit() != other.isdigit() for one, other in pairwise(run)) >= 4 for run in runs)
+    return any(sum(left.isdigit() != right.isdigit() for left, right in pairwise(run)) >= 4 for run in runs)
 
 
 def _is_named_a_secret(name: str, value: str, *, may_be_code: bool = False) -> bool:
-    # Of a nested option the last part tells, unless that is as empty as in `webhook.url`.
+    """Returns whether a value is a secret, judging by the name of the option or variable that holds it."""
+    # The last part of a dotted name decides, unless it says nothing, as in `webhook.url`.
     last = re.sub(r"\.(url|value)$", "", name).rpartition(".")[2]
     words = " ".join(_WORD.findall(last)).lower()
-    if _NO_VALUE.fullmatch(value) or _OF_NO_SECRET.search(words):
+    if _NO_VALUE.fullmatch(value) or _HARMLESS_NAME.search(words):
         return False
-    if _OF_A_SECRET.search(words):
+    if _SECRET_NAME.search(words):
         return len(value) >= _SHORTEST_NAMED
     if re.search(r"(key|token)$", words):
         # Code is full of keys of dictionaries, as in `key="advantages"`.
@@ -92,16 +96,16 @@ def _in_urls(text: str) -> Iterator[str]:
 
 
 def _in_text(text: str) -> Iterator[str]:
-    yield from _KNOWN_LOOKS.findall(text)
+    yield from _KNOWN_FORMATS.findall(text)
     yield from _in_urls(text)
     for _, value in _QUOTED.findall(text):
         if _looks_random(value) and not (re.search(r"[\s/]", value) or _NAME_OF_A_CLASS.fullmatch(value)):
             yield value
-    yield from (value for name, value in _given_in(text) if _is_named_a_secret(name, value, may_be_code=True))
+    yield from (value for name, value in _assignments_in(text) if _is_named_a_secret(name, value, may_be_code=True))
 
 
-def _given_in(text: str) -> Iterator[tuple[str, str]]:
-    """Each name in the text with the value that it is given, where that is no variable's name or word of a sentence."""
+def _assignments_in(text: str) -> Iterator[tuple[str, str]]:
+    """Yields each (name, value) that a text assigns, unless the value looks like a variable or an ordinary word."""
     yield from ((name, value) for name, _, value in _GIVEN_IN_QUOTES.findall(text))
     yield from ((name, value) for name, rest in _ASSIGNED.findall(text) for _, value in _QUOTED.findall(rest))
     for flag, value in _GIVEN_AFTER_A_FLAG.findall(text):
@@ -115,34 +119,37 @@ def _given_in(text: str) -> Iterator[tuple[str, str]]:
 
 
 def secrets_in(value: object, name: str = "") -> set[str]:
-    """Of a text, or of options and settings nested in any way. `name` is what the value is given as."""
+    """Returns the secrets in a text, or in nested options and settings. `name` is the key that holds the value."""
     if isinstance(value, Mapping):
         return set().union(*(secrets_in(inner, str(key)) | secrets_in(key) for key, inner in value.items()))
     if isinstance(value, list | tuple):
         return set().union(*(secrets_in(inner, name) for inner in value))
     text = str(value)
-    found = {text} if _is_named_a_secret(name, text) else set()
-    return {secret for secret in found.union(_in_text(text)) if not _NO_VALUE.fullmatch(secret)}
+    by_name = {text} if _is_named_a_secret(name, text) else set()
+    return {secret for secret in by_name.union(_in_text(text)) if not _NO_VALUE.fullmatch(secret)}
 
 
 def secrets_in_words(words: Iterable[str]) -> set[str]:
-    """Of a command line, where a value is named by the flag before it, or by what stands before its `=`."""
-    found: set[str] = set()
-    for before, word in pairwise(["", *words]):
+    """Returns the secrets in a command line, where a value is named as in `--flag value` or `name=value`."""
+    secrets: set[str] = set()
+    for previous, word in pairwise(["", *words]):
+        secrets |= secrets_in(word)
+        if previous.startswith("-") and "=" not in previous and not word.startswith("--"):
+            secrets |= secrets_in(word, previous)
         name, equals, value = word.partition("=")
-        if before.startswith("-") and "=" not in before and not word.startswith("--"):
-            found |= secrets_in(word, before)
-        found |= secrets_in(value, name) | secrets_in(word) if equals else secrets_in(word)
-    return found
+        if equals:
+            secrets |= secrets_in(value, name)
+    return secrets
 
 
 def _spellings(secret: str) -> set[str]:
-    """An error may echo it as Python, JSON, a shell or a URL writes it."""
+    """Returns the forms in which an error message may echo a secret: escaped for Python, JSON, a shell or a URL."""
     quoted = repr(secret)[1:-1], json.dumps(secret)[1:-1], shlex.quote(f" {secret}")[2:-1]
     return {secret, *map(plain, (secret, *quoted)), quote(secret, safe="", errors="replace"), unquote(secret)} - {""}
 
 
 def _hider(secrets: Iterable[str]) -> Callable[[str], str]:
+    """Returns a function that hides every spelling of these secrets in a text."""
     spellings = sorted({spelling for secret in secrets for spelling in _spellings(secret)}, key=len, reverse=True)
     # A short secret is hidden only where it stands alone, since it may be a part of an ordinary word.
     patterns = [
@@ -153,7 +160,7 @@ def _hider(secrets: Iterable[str]) -> Callable[[str], str]:
 
 
 def hidden(text: str, secrets: Iterable[str] = ()) -> str:
-    """Without these secrets, and without any that the text gives away by itself."""
+    """Hides these secrets in a text, along with any that can be recognised in the text itself."""
     return _hider({*secrets, *secrets_in(text)})(text)
 
 
@@ -166,6 +173,7 @@ def _texts_in(data: object) -> Iterator[str]:
 
 
 def without_secrets(record: Stored, secrets: Iterable[str] = ()) -> Stored:
-    """A copy of a report or of a part of one. What one of its texts gives away is hidden in all the others too."""
+    """Copies a report, or a part of one, without secrets. One that is recognised in any text is hidden in all."""
     data = record.model_dump()
-    return record.model_validate(data, context=_hider(set(secrets).union(*map(secrets_in, set(_texts_in(data))))))
+    all_secrets = set(secrets).union(*map(secrets_in, set(_texts_in(data))))
+    return record.model_validate(data, context=_hider(all_secrets))

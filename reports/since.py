@@ -1,9 +1,8 @@
-"""Which of the lines that changed since a commit ran on the way to something that a law judged.
+"""The part of a report that says which changed lines ran on the way to a result that a law judged, for --since.
 
 That a line ran does not show that a law would notice its faults.
 """
 
-from itertools import groupby
 from typing import Literal, NamedTuple
 
 from pydantic import Field
@@ -16,16 +15,16 @@ class Line(Record):
 
     sign: Literal["+", "-", " "]
     number: int
-    """In today's file. A removed line has that of the line which follows it."""
+    """The line's number in the current file. A removed line has the number of the line that follows it."""
     text: Plain
     ran: bool | None = None
-    """False also where no law sees its effect, as for a metric. None where it is no change to code that can run."""
+    """False if it never ran, or if no law sees its effect, as for a metric. None if it changes no runnable code."""
 
 
 class ChangedFile(Record):
     file: Plain
     in_package: bool
-    """Only the trainer's package bears on the verdict."""
+    """Whether the file is in the trainer's package. Only those files bear on the verdict."""
     hunks: list[list[Line]]
 
     @property
@@ -33,8 +32,11 @@ class ChangedFile(Record):
         return [line for hunk in self.hunks for line in hunk]
 
     def numbers(self, *, ran: bool) -> list[int]:
-        never = {line.number for line in self.lines if line.ran is False}
-        return sorted({line.number for line in self.lines if line.ran} - never if ran else never)
+        """Returns the numbers of the changed lines that ran, or of those that never did."""
+        never_ran = {line.number for line in self.lines if line.ran is False}
+        if ran:
+            return sorted({line.number for line in self.lines if line.ran} - never_ran)
+        return sorted(never_ran)
 
 
 class Span(NamedTuple):
@@ -46,14 +48,20 @@ class Span(NamedTuple):
 
 
 def spans(numbers: list[int]) -> list[Span]:
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0]))
-    return [Span(run[0], run[-1]) for run in runs]
+    """Joins consecutive numbers, so that 1, 2, 3, 7 become 1-3 and 7."""
+    joined: list[Span] = []
+    for number in numbers:
+        if joined and joined[-1].last == number - 1:
+            joined[-1] = Span(joined[-1].first, number)
+        else:
+            joined.append(Span(number, number))
+    return joined
 
 
 class Since(Record):
     ref: Plain
     commit: Plain
-    """Where the checkout's history left `ref`."""
+    """The merge base of `ref` and the checkout."""
     is_compared: bool = False
     """Whether `ref` was named with --against, so that its job ran too."""
     files: list[ChangedFile] = Field(default_factory=list)
@@ -61,9 +69,9 @@ class Since(Record):
     """Changed files of which no line can be followed: deleted, not Python, or not the trainer's code."""
 
     def count(self, *, ran: bool) -> int:
-        return sum(len(own.numbers(ran=ran)) for own in self.files)
+        return sum(len(changed.numbers(ran=ran)) for changed in self.files)
 
     @property
     def untried(self) -> int:
         """How many changed lines of the trainer's package never ran, or ran where no law sees their effect."""
-        return sum(len(own.numbers(ran=False)) for own in self.files if own.in_package)
+        return sum(len(changed.numbers(ran=False)) for changed in self.files if changed.in_package)

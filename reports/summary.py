@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from trainconform.reports import scope, wording
+from trainconform.reports import law_ids, scope, wording
 from trainconform.reports.model import Report
 from trainconform.reports.problems import faults, obstacles
 
-_LAWS_OF_THE_GRADIENT = ("gradient.", "tokens.", "objective.", "ranks.gradient", "launch.gradient")
+_LAWS_OF_THE_GRADIENT = ("gradient.", "tokens.", "objective.", "ranks.gradient", law_ids.GRADIENT)
 _NOUNS = {
     "failed": "problem",
     "error": "error",
@@ -47,8 +47,9 @@ def _reservations(report: Report) -> Iterator[str]:
 
 def answer(report: Report) -> str:
     """Says whether the change may be merged, and how many problems were found."""
-    counts, subject = _count_problems(report), f"{wording.subject(report)} on {wording.devices(report) or 'cpu'}"
-    found = [wording.plural(counts[label], noun) for label, noun in _NOUNS.items() if counts[label]]
+    counts = _count_problems(report)
+    subject = f"{wording.subject(report)} on {wording.devices(report) or 'cpu'}"
+    problems = [wording.plural(counts[label], noun) for label, noun in _NOUNS.items() if counts[label]]
     if report.is_green and report.trainer.is_reference:
         advice = "the suite works here, and has not seen your code"
     elif report.is_green and report.stage:
@@ -61,8 +62,8 @@ def answer(report: Report) -> str:
     else:
         advice = "do not merge"
         if not counts["failed"]:
-            found.insert(0, "gaps that --strict forbids")
-    return f"{advice}. Found {', '.join(found) or 'no problem'} in {subject}"
+            problems.insert(0, "gaps that --strict forbids")
+    return f"{advice}. Found {', '.join(problems) or 'no problem'} in {subject}"
 
 
 def headline(report: Report) -> str:
@@ -70,8 +71,9 @@ def headline(report: Report) -> str:
 
 
 def next_steps(report: Report, init: str = "trainconform init") -> list[str]:
-    """`init` is the command that would write this run's source and launches into the settings."""
-    steps, counts = [], _count_problems(report)
+    """Returns advice on what to do next. `init` is the command that would write this run's settings."""
+    steps = []
+    counts = _count_problems(report)
     failed = [fault.root for fault in faults(report) if fault.root.outcome == "failed" and fault.root.failure]
     if any(fault.root.outcome == "failed" and not fault.root.failure for fault in faults(report)):
         steps.append("Take the known failures that no longer fail out of the settings.")

@@ -1,4 +1,4 @@
-"""What a run prints: whether you may merge, what is wrong and where, and what to do next."""
+"""Prints a run's progress and its result: whether you may merge, what is wrong and where, and what to do next."""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -32,7 +32,8 @@ _MOST_LAUNCHES_BY_THEMSELVES = 2
 _MOST_NAMES = 3
 # These gaps are the same in every run on a trainer, so only the report and --verbose list them.
 _STANDING_GAPS = ("off in launches", "off in other laws", "devices")
-_SECONDS_UNTIL_PROGRESS, _MOST_SECONDS_BETWEEN_PROGRESS = 30.0, 300.0
+_SECONDS_UNTIL_PROGRESS = 30.0
+_MOST_SECONDS_BETWEEN_PROGRESS = 300.0
 
 
 class _Line(NamedTuple):
@@ -42,7 +43,7 @@ class _Line(NamedTuple):
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """A reader that has left, as `head` does, changes neither the report nor the exit status."""
+        """Stops printing when the reader has gone, as `head` does, so that the report is still written."""
         self.quiet = True
 
 
@@ -68,22 +69,26 @@ def _shortened(sections: list[list[_Line]], most_lines: int) -> list[list[_Line]
     lengths = [len(section) for section in sections]
     while sum(lengths) > most_lines and max(lengths) > 2:
         lengths[lengths.index(max(lengths))] -= 1
-    return [
-        section
-        if length == len(section)
-        else [*section[: length - 1], _Line(f"  and {len(section) - length + 1} more lines, which --verbose shows")]
-        for section, length in zip(sections, lengths, strict=True)
-    ]
+    shortened = []
+    for section, length in zip(sections, lengths, strict=True):
+        if length < len(section):
+            kept, cut = section[: length - 1], section[length - 1 :]
+            shortened.append([*kept, _Line(f"  and {len(cut)} more lines, which --verbose shows")])
+        else:
+            shortened.append(section)
+    return shortened
 
 
 class Terminal:
     def __init__(self, *, verbose: bool = False, asked: Collection[str] = ()) -> None:
         """A fault is printed in full with `verbose`, or if one of its laws is among those `asked` for by id."""
-        self._verbose, self._asked = verbose, asked
+        self._verbose = verbose
+        self._asked = asked
         # Nothing is wrapped, so that no line starts with a trainer's text, and a command can be copied.
         self._console = _Console(soft_wrap=True, highlight=False)
 
     def say(self, line: str, style: str = "") -> None:
+        """Prints one line, without secrets or control characters."""
         self._console.print(Text(plain(hidden(line)), style))
 
     def _say_all(self, lines: Iterable[_Line]) -> None:
@@ -92,17 +97,18 @@ class Terminal:
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[str], None]]:
-        """Gives a function that shows what is being done: beside a spinner, or in a log now and then as a line."""
-        started, next_line = time.monotonic(), _SECONDS_UNTIL_PROGRESS
+        """Yields a function that shows the current activity: beside a spinner, or in a log as an occasional line."""
+        started = time.monotonic()
+        next_line_at = _SECONDS_UNTIL_PROGRESS
 
-        def show(doing: str) -> None:
-            nonlocal next_line
+        def show(activity: str) -> None:
+            nonlocal next_line_at
             seconds = time.monotonic() - started
             if self._console.is_terminal:
-                status.update(Text(f"{doing} ({seconds:.0f} s)"))
-            elif seconds >= next_line:
-                self.say(f"  {doing} ({seconds:.0f} s)")
-                next_line = seconds + min(2 * seconds, _MOST_SECONDS_BETWEEN_PROGRESS)
+                status.update(Text(f"{activity} ({seconds:.0f} s)"))
+            elif seconds >= next_line_at:
+                self.say(f"  {activity} ({seconds:.0f} s)")
+                next_line_at = seconds + min(2 * seconds, _MOST_SECONDS_BETWEEN_PROGRESS)
 
         with self._console.status("starting") as status:
             yield show
@@ -112,7 +118,8 @@ class Terminal:
 
     def _problems(self, report: Report) -> tuple[list[_Line], list[_Line]]:
         """Returns the blocks about what blocks the merge or was asked for, and a line for each other problem."""
-        blocks, lines = list[_Line](), list[_Line]()
+        blocks: list[_Line] = []
+        lines: list[_Line] = []
         for number, fault in enumerate(faults(report)):
             in_full = self._is_wanted_in_full(fault)
             if in_full or (fault.root.outcome == "failed" and number < _MOST_FAULTS_IN_DETAIL):
@@ -140,13 +147,13 @@ class Terminal:
             return
         by_outcome: dict[str, list[LaunchResult]] = {}
         for launch in sorted(launches, key=lambda launch: launch.has_a_right_gradient):
-            # The others are listed with the gaps.
+            # A launch that is not covered is listed with the gaps.
             if launch.outcome != "not-covered":
                 by_outcome.setdefault(wording.launch_outcome(launch, report), []).append(launch)
-        for outcome, alike in by_outcome.items():
-            names = wording.first_few((launch.name for launch in alike), _MOST_NAMES)
-            each = "Launch" if len(alike) == 1 else f"Each of {len(alike)} launches"
-            yield _Line(f"{each} {outcome}: {names}", _STYLES.get(alike[0].outcome, ""))
+        for outcome, group in by_outcome.items():
+            names = wording.first_few((launch.name for launch in group), _MOST_NAMES)
+            subject = "Launch" if len(group) == 1 else f"Each of {len(group)} launches"
+            yield _Line(f"{subject} {outcome}: {names}", _STYLES.get(group[0].outcome, ""))
 
     def _gaps(self, report: Report) -> list[_Line]:
         gaps = scope.gaps(report)
@@ -161,14 +168,15 @@ class Terminal:
         self._say_all([*blocks, *lines])
 
     def conclude(self, report: Report, folder: Path, init: str = "trainconform init") -> None:
-        """`init` is the command that would write this run's source and launches into the settings."""
+        """Prints the result of a run. `init` is the command that would write this run's settings."""
         self.say(f"{summary.headline(report)} ({report.seconds:.0f} s)", _STYLES[report.verdict])
         blocks, lesser_problems = self._problems(report)
         self._say_all([*blocks, _Line("")] if blocks else [])
         changes = _table(wording.since(report.since), wording.since_rows(report.since)) if report.since else []
         ending = [_Line(wording.displaced(report.displaced), _STYLES["failed"])] if report.displaced else []
         for number, step in enumerate(summary.next_steps(report, init)):
-            ending.append(_Line(f"{'' if number else 'Next:':<6}{step}", "bold"))
+            heading = "Next:" if number == 0 else ""
+            ending.append(_Line(f"{heading:<6}{step}", "bold"))
         sections = [lesser_problems, list(self._launches(report)), changes, self._gaps(report)]
         if report.is_green and not self._verbose:
             sections = _shortened(sections, _LINES_ABOUT_A_PASS - len(ending))

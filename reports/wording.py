@@ -1,4 +1,4 @@
-"""The sentences that the terminal, the HTML, JUnit and CI summaries share."""
+"""Builds the sentences that the terminal, the HTML, JUnit and CI summaries share, so that all say the same."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from trainconform.reports.model import Check, Displaced, LaunchResult, Report
 from trainconform.reports.problems import Obstacle
 from trainconform.reports.since import Since, spans
 
-# In the order in which a reader needs them.
+# The outcomes are listed with the most urgent first.
 OUTCOME_WORDS = {
     "failed": "failed",
     "error": "without an answer",
@@ -36,11 +36,13 @@ def label(check: Check) -> str:
 
 
 def counts(checks: Iterable[Check]) -> str:
-    tally = Counter(map(label, checks))
-    return ", ".join(f"{tally[outcome]} {words}" for outcome, words in OUTCOME_WORDS.items() if tally[outcome])
+    """Counts checks by outcome, as in "1 failed, 7 passed"."""
+    by_label = Counter(map(label, checks))
+    return ", ".join(f"{by_label[outcome]} {words}" for outcome, words in OUTCOME_WORDS.items() if by_label[outcome])
 
 
 def subject(report: Report) -> str:
+    """Names the trainer that was judged, with its commit or version."""
     trainer = report.trainer
     if trainer.is_reference:
         return "the built-in reference trainer"
@@ -71,10 +73,10 @@ def since(changes: Since) -> str:
 
 
 def changed_lines(changes: Since, *, ran: bool) -> Iterator[str]:
-    for own in changes.files:
-        if numbers := own.numbers(ran=ran):
-            outside = "" if own.in_package else " (outside the package)"
-            yield f"{own.file}:{', '.join(map(str, spans(numbers)))}{outside}"
+    for changed in changes.files:
+        if numbers := changed.numbers(ran=ran):
+            outside = "" if changed.in_package else " (outside the package)"
+            yield f"{changed.file}:{', '.join(map(str, spans(numbers)))}{outside}"
 
 
 def since_rows(changes: Since) -> Iterator[tuple[str, str]]:
@@ -85,10 +87,10 @@ def since_rows(changes: Since) -> Iterator[tuple[str, str]]:
 
 
 def changes_that_may_bear(changes: Since) -> Iterator[str]:
-    """Where to look for the cause of a difference. Without a line that ran, it lies in a constant or another file."""
+    """Yields where to look for the cause of a difference: the changed lines that ran, or else the changed files."""
     ran = list(changed_lines(changes, ran=True))
-    others = [own.file for own in changes.files if not own.numbers(ran=True)] + changes.untraced
-    yield from ran or (f"{name} (no line of it was followed)" for name in others[:_MOST_FILES_NAMED])
+    other_files = [changed.file for changed in changes.files if not changed.numbers(ran=True)] + changes.untraced
+    yield from ran or (f"{name} (no line of it was followed)" for name in other_files[:_MOST_FILES_NAMED])
 
 
 def displaced(earlier: Displaced) -> str:
@@ -118,7 +120,7 @@ def details(check: Check) -> Iterator[tuple[str, str]]:
         ]
     if len(check.broken_modes) > 1:
         rows.append(("in modes", ", ".join(check.broken_modes)))
-    rows += [("also", other) for other in check.also]
+    rows += [("also", other_failure) for other_failure in check.also]
     rows += [(f"{check.excuse or 'known'} because", check.known_reason or ""), ("replay", check.replay or "")]
     return ((heading, text) for heading, text in rows if text)
 
@@ -137,13 +139,15 @@ def _layout_rows(layout: Layout) -> Iterator[tuple[str, str]]:
 def layout_legend(layout: Layout) -> str:
     faults = {cell.fault for row in layout.rows for batch in row for cell in batch}
     marks = [f"{mark} {fault.replace('-', ' ')}" for fault, mark in FAULT_MARKS.items() if fault in faults]
-    return ", ".join(marks + ["only the first part is shown"] * layout.cut)
+    if layout.cut:
+        marks.append("only the first part is shown")
+    return ", ".join(marks)
 
 
 def failure_lines(check: Check, followers: Sequence[Check] = (), *, in_full: bool = True) -> list[str]:
-    """Unless they are wanted `in_full`, the lines hold only what it takes to find and mend the fault."""
-    left_out = () if in_full else _BACKGROUND_OF_A_LAUNCH if check.contract == "launch" else _BACKGROUND
-    rows = [(heading, text) for heading, text in details(check) if heading not in left_out]
+    """Describes a broken law. Unless `in_full`, the lines hold only what it takes to find and mend the fault."""
+    background = _BACKGROUND_OF_A_LAUNCH if check.contract == "launch" else _BACKGROUND
+    rows = [(heading, text) for heading, text in details(check) if in_full or heading not in background]
     if in_full:
         rows += [("so also", f"{follower.name}: {follower.message}") for follower in followers]
     elif followers:
@@ -193,7 +197,8 @@ def scenarios(report: Report) -> list[tuple[str, bool]]:
         result += f": {scenario.message}" if scenario.message else ""
         modes.setdefault((scenario.name, scenario.contract, result, scenario.warning), []).append(scenario.mode)
     sentences = []
-    for (name, contract, result, is_warning), names in modes.items():
-        where = ", ".join(part for part in [contract, *names] if part not in ("", "default"))
-        sentences.append((f"{name}{f' ({where})' if where else ''} would {result}", is_warning))
+    for (name, contract, result, is_warning), mode_names in modes.items():
+        where = ", ".join(part for part in [contract, *mode_names] if part not in ("", "default"))
+        scenario_name = f"{name} ({where})" if where else name
+        sentences.append((f"{scenario_name} would {result}", is_warning))
     return sentences

@@ -9,8 +9,8 @@ from tests.commands import FAST, FORK, RELATIVE_INDICES, assert_usage_error, com
 from tests.forks import claiming, edit_fork, edited_example, write_fork
 from trainconform.runner.against import tree
 from trainconform.runner.against.commit import OtherCommit
+from trainconform.runner.commit_copy import CommitCopy
 from trainconform.runner.git import answer
-from trainconform.runner.moved import Moved
 from trainconform.runner.since.history import base_of
 from trainconform.runner.target import Target
 
@@ -126,7 +126,7 @@ def test_a_launch_that_is_edited_in_the_settings_is_held_against_what_stood_ther
 )
 def test_another_release_of_an_installed_trainer_is_noticed(was, now, differs, tmp_path):
     (tmp_path / "pyproject.toml").write_text(was)
-    other = OtherCommit(base_of(committed(tmp_path), "main"), Moved(tmp_path, tmp_path), tmp_path, None)
+    other = OtherCommit(base_of(committed(tmp_path), "main"), CommitCopy(tmp_path, tmp_path), tmp_path, None)
     (tmp_path / "pyproject.toml").write_text(now)
     assert bool(other.other_release(Target(adapter="job", source=tmp_path, base=tmp_path))) == differs
 
@@ -192,5 +192,7 @@ def test_the_copy_of_a_commit_has_its_files_and_todays_ignored_ones(tmp_path):
     assert [(copy / name).read_text() for name in ("near", "data/rows")] == ["outside", "rows"]
     assert (copy / "large").is_symlink() and not (copy / "new.py").exists()
     (tmp_path / "alias").symlink_to(top)
-    assert Moved(top, copy).text(f"--in={tmp_path}/alias/a.py") == f"--in={copy}/a.py"
-    assert Moved(top, copy).text(f"{top}/a.py --data={top}2 --in={top}") == f"{copy}/a.py --data={top}2 --in={copy}"
+    assert CommitCopy(top, copy).text(f"--in={tmp_path}/alias/a.py") == f"--in={copy}/a.py"
+    assert (
+        CommitCopy(top, copy).text(f"{top}/a.py --data={top}2 --in={top}") == f"{copy}/a.py --data={top}2 --in={copy}"
+    )

@@ -82,7 +82,7 @@ def test_a_small_input_is_lawful_under_its_policy_alone(policy, probe, case, law
         all_laws()
         sweep = Examination(trainer).sweep(probe, "cpu", ("default", case))
         assert sweep.error is None
-        return {tally.law for tally in sweep.tallies if tally.finding}
+        return {law_result.law for law_result in sweep.law_results if law_result.finding}
 
     assert broken(policy) == set()
     assert law in broken(type(policy)())

@@ -65,8 +65,8 @@ def test_init_in_a_known_fork_writes_only_settings(tmp_path):
 
 
 def test_init_writes_the_sizes_of_launches_as_settings_that_load(tmp_path, monkeypatch):
-    found = init.survey_in_child(Order(target=Target(adapter="reference", source=None, base=tmp_path), laws=[]))
-    monkeypatch.setattr(init, "survey_in_child", lambda order: found)
+    found = init.discover_launches(Order(target=Target(adapter="reference", source=None, base=tmp_path), laws=[]))
+    monkeypatch.setattr(init, "discover_launches", lambda order: found)
     (tmp_path / "train_diffusion.py").write_text("")
     init.main(Namespace(source=str(tmp_path), pin=False, force=False))
     settings = settings_in(tmp_path).load()

@@ -15,7 +15,7 @@ from tests.commands import FAST, FORK, trainconform
 from tests.forks import PACKAGE, write_fork
 from trainconform.fixtures.hosting.clock import seconds_if_idle, wait_at_most
 from trainconform.fixtures.hosting.code import TrainerCode
-from trainconform.fixtures.sweeps.asking import OutOfTime, at_most
+from trainconform.fixtures.sweeps.calling import OutOfTime, time_limit
 from trainconform.fixtures.sweeps.results import Sweep
 from trainconform.runner.journal import Journal
 from trainconform.runner.watchdog import Announcer
@@ -83,7 +83,7 @@ def test_eight_seconds_count_as_they_would_on_an_idle_machine(cpu_seconds, runna
 
 @pytest.mark.parametrize("threaded", [False, True])
 def test_a_slowed_call_is_not_interrupted(threaded, crowded_core):
-    with at_most(SETUP, 1.0):
+    with time_limit(SETUP, 1.0):
         if threaded:
             in_a_thread(compute_slowly, *crowded_core, 1.5)
         else:
@@ -100,7 +100,7 @@ def test_a_call_that_never_ends_is_interrupted(how):
                 time.sleep(999 if how == "sleeps" else 0.01)
 
     try:
-        with pytest.raises(OutOfTime), at_most(SETUP, 0.3):
+        with pytest.raises(OutOfTime), time_limit(SETUP, 0.3):
             if how.endswith("thread"):
                 in_a_thread(hang)
             else:

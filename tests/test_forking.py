@@ -11,7 +11,7 @@ from trainconform.fixtures.jobs.forking import in_a_fork
 
 @dataclass
 class Setup:
-    kept: object = None
+    shared: object = None
     watcher: object = field(default_factory=Mock)
 
 

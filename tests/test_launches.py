@@ -15,8 +15,8 @@ from trainconform.fixtures.hosting.scripts import import_file
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.fixtures.sweeps.examination import Examination
 from trainconform.fixtures.sweeps.probe import Options
+from trainconform.runner.discovery import discover_launches
 from trainconform.runner.journal import Order
-from trainconform.runner.survey import survey_in_child
 from trainconform.runner.target import Target
 
 TOY = "--adapter", "adapter.py:Toy", "-n", "1"
@@ -37,7 +37,9 @@ def launched(folder, *named, may_fork=True):
     examination = Examination(adapter, Options(may_fork=may_fork, launches=named), selected=all_laws())
     sweep = examination.sweep(LAUNCHES, "cpu")
     assert not sweep.error, sweep.error
-    return sweep.launches, {tally.law: tally.finding.witness for tally in sweep.tallies if tally.finding}
+    return sweep.launches, {
+        law_result.law: law_result.finding.witness for law_result in sweep.law_results if law_result.finding
+    }
 
 
 def test_a_trace_is_saved_and_loaded_whole(toy, tmp_path, monkeypatch):
@@ -150,7 +152,7 @@ def test_a_refactor_is_no_fault(tmp_path):
 def test_a_survey_gives_the_real_sizes_or_the_obstacle(toy):
     folder = toy()
     (folder / "old.sh").write_text((folder / "train.sh").read_text().replace("--lr", "--rate"))
-    old, new = survey_in_child(
+    old, new = discover_launches(
         Order(target=Target(adapter=f"{folder}/adapter.py:Toy", source=folder, base=folder), laws=[])
     )
     assert "--rate" in old.obstacle and old.scenario is None and old.is_supported

@@ -13,9 +13,9 @@ from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.jobs.diffusion import planning
 from trainconform.fixtures.sweeps.evidence import Deviation
 from trainconform.fixtures.sweeps.examination import Examination
-from trainconform.fixtures.sweeps.pins import Results
+from trainconform.fixtures.sweeps.outcome import KnownFailure, conclude
+from trainconform.fixtures.sweeps.pins import ViolationSummary
 from trainconform.fixtures.sweeps.probe import Options
-from trainconform.fixtures.sweeps.results import Known, conclude
 from trainconform.fixtures.sweeps.trial import Violation
 from trainconform.runner.known import apply_known_failures
 
@@ -25,7 +25,7 @@ def judged(adapter, law_id, pinned=None, *, case=None, strict=False, **options):
     law = all_laws()[law_id]
     examination = Examination(adapter, Options(may_fork=True, surveyed=[law_id], **options), selected=[law_id])
     sweeps = [examination.sweep(probe, "cpu", case and ("default", case)) for probe in law.probes]
-    known = {mode: Known("soon", pins) for mode, pins in pinned.pins.items()} if pinned else {}
+    known = {mode: KnownFailure("soon", pins) for mode, pins in pinned.pins.items()} if pinned else {}
     check, finding = conclude(law, "cpu", sweeps, known, strict=strict)
     if known:
         apply_known_failures(check, finding, known)
@@ -111,11 +111,11 @@ def test_another_cpus_rounding_seldom_changes_the_norm_limit_of_a_launch():
 
 def test_an_error_at_the_tolerance_may_come_and_go_and_a_large_one_drowns_no_other():
     def results(*sizes):
-        found, direction = Results(), torch.linspace(-1, 2, 1000) / torch.linspace(-1, 2, 1000).norm()
+        found, direction = ViolationSummary(), torch.linspace(-1, 2, 1000) / torch.linspace(-1, 2, 1000).norm()
         for case, size in enumerate(sizes):
             found.add(case, [Violation("wrong", evidence=Deviation(size * direction, 1e-5))])
         return found
 
-    assert results(0.01, 1.1e-5).unlike_the_known(str(results(0.01))) is None
-    assert results(0.01).unlike_the_known(str(results(0.01, 1.1e-5))) is None
-    assert results(1e6, 0.5).unlike_the_known(str(results(1e6, 0.1)))
+    assert results(0.01, 1.1e-5).difference_from(str(results(0.01))) is None
+    assert results(0.01).difference_from(str(results(0.01, 1.1e-5))) is None
+    assert results(1e6, 0.5).difference_from(str(results(1e6, 0.1)))

@@ -27,7 +27,7 @@ def findings(fork, probe, case, **options):
     all_laws()  # Importing the laws registers them with their probes.
     sweep = Examination(Fork(fork), Options(**{"may_fork": True} | options)).sweep(probe, "cpu", ("default", case))
     assert sweep.error is None
-    return {tally.law: tally.finding.witness for tally in sweep.tallies if tally.finding}
+    return {law_result.law: law_result.finding.witness for law_result in sweep.law_results if law_result.finding}
 
 
 @pytest.mark.parametrize(("probe", "ranks"), [(FSDP, 4), (LOCKSTEP, 4), (LOCKSTEP, 64)], ids=["gloo", "4", "64"])

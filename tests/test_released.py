@@ -33,7 +33,7 @@ def replayed(file, adapter):
     examination = Examination(adapter, Options(may_fork=True), selected=[saved.law])
     sweep = examination.sweep(probe, "cpu", (saved.mode, codec(probe.case_type).validate_python(saved.case)))
     assert sweep.error is None
-    return sweep.tallies[0]
+    return sweep.law_results[0]
 
 
 def test_version_1_settings_drive_a_run(tmp_path):
@@ -47,8 +47,8 @@ def test_version_1_settings_drive_a_run(tmp_path):
 
 @pytest.mark.parametrize("file", sorted((STORED / "cases").iterdir()), ids=lambda file: file.stem)
 def test_the_reference_holds_on_each_version_1_case(file):
-    tally = replayed(file, Reference())
-    assert (tally.cases, tally.finding) == (1, None)
+    law_result = replayed(file, Reference())
+    assert (law_result.cases, law_result.finding) == (1, None)
 
 
 def test_a_version_1_case_means_qwen_image(tmp_path):

@@ -18,10 +18,10 @@ from tests.commands import FORK, assert_usage_error, committed, git, trainconfor
 from tests.forks import PACKAGE, claiming, edit_fork, write_fork
 from trainconform.fixtures.hosting.lines import LineLog
 from trainconform.runner.files import read_report
-from trainconform.runner.journal import Loaded
+from trainconform.runner.journal import LoadedAdapter
 from trainconform.runner.since.history import base_of
 from trainconform.runner.since.marking import since
-from trainconform.runner.since.unseen import Seen
+from trainconform.runner.since.unseen import JudgedUpTo
 
 RUN = "run", *FORK, "--effort=quick", "--since=main"
 PLAN = "    plan = []\n"
@@ -146,7 +146,7 @@ def marks(folder, old, new, **options):
     base = base_of(committed(folder), "HEAD")
     file.write_text(textwrap.dedent(new))
     ran = {at for at, line in enumerate(file.read_text().splitlines(), 1) if line.endswith("# ran")}
-    changes = since(base, Loaded(package_paths=[folder / "pack"]), {file: ran}, **options)
+    changes = since(base, LoadedAdapter(package_paths=[folder / "pack"]), {file: ran}, **options)
     lines = (line for own in changes.files for line in own.lines if line.ran is not None)
     return [(line.sign, line.text.removesuffix("# ran").strip(), line.ran) for line in lines]
 
@@ -219,7 +219,9 @@ STEP = """
 def test_a_line_whose_effect_no_law_sees_has_not_run_under_one(old, new, at_a_seam, in_a_whole_launch, tmp_path):
     for is_whole, expected in [(False, at_a_seam), (True, in_a_whole_launch)]:
         (folder := tmp_path / str(is_whole)).mkdir()
-        found = marks(folder, STEP, STEP.replace(old, new), seen=Seen.UPDATE if is_whole else Seen.GRADIENT)
+        found = marks(
+            folder, STEP, STEP.replace(old, new), judged_up_to=JudgedUpTo.UPDATE if is_whole else JudgedUpTo.GRADIENT
+        )
         assert found and all(ran for *_, ran in found) == expected
 
 
@@ -232,6 +234,6 @@ def test_a_renamed_file_has_only_its_edits_and_tests_are_no_part_of_the_trainer(
     git(fork, f"mv {PACKAGE}/packing.py {PACKAGE}/moved.py", f"rm -q {PACKAGE}/lora.py")
     (fork / PACKAGE / "test_own.py").write_text("assert 1\n")
     edit_fork(fork, ("moved", "<= cap)", "< cap + 1)"))
-    changes = since(base_of(fork, "main"), Loaded(package_paths=[fork / PACKAGE]), {})
+    changes = since(base_of(fork, "main"), LoadedAdapter(package_paths=[fork / PACKAGE]), {})
     assert ([own.file for own in changes.files], changes.untried) == ([f"{PACKAGE}/moved.py"], 1)
     assert changes.untraced == [f"{PACKAGE}/lora.py", f"{PACKAGE}/test_own.py"]

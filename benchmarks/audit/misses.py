@@ -42,12 +42,12 @@ class _ExitAtFirstFinding(Watcher):
         signal.alarm(_HUNG_AFTER)
 
     def update(self, sweep):
-        for tally in sweep.tallies:
-            if tally.finding and self._known_outcomes.get(tally.law) != "failed":
-                fate = "warned" if tally.finding.witness.only_warns else "failed"
-                if fate != self._known_outcomes.get(tally.law):
+        for law_result in sweep.law_results:
+            if law_result.finding and self._known_outcomes.get(law_result.law) != "failed":
+                fate = "warned" if law_result.finding.witness.only_warns else "failed"
+                if fate != self._known_outcomes.get(law_result.law):
                     os._exit(_FATES.index(fate))
-        if sweep.error or any(tally.error for tally in sweep.tallies):
+        if sweep.error or any(law_result.error for law_result in sweep.law_results):
             os._exit(_FATES.index("gave no answer"))
 
 

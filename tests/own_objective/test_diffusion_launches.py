@@ -30,8 +30,8 @@ def shrinkage(pair):
 def launched(folder, objective):
     options = Options(may_fork=True, objective=objective)
     sweep = Examination(Fork(folder), options, selected=[all_laws()["launch.gradient"].id]).sweep(LAUNCHES, "cpu")
-    (launch,), (tally,) = sweep.launches, sweep.tallies
-    return launch, tally.finding and tally.finding.witness
+    (launch,), (law_result,) = sweep.launches, sweep.law_results
+    return launch, law_result.finding and law_result.finding.witness
 
 
 def test_declared_formulas_pass_and_hide_no_wrong_term(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""`trainconform checks`"""
+"""`trainconform checks` lists the laws and the CI stages, or explains one law or contract."""
 
 import inspect
 from argparse import Namespace
@@ -18,26 +18,30 @@ def _list(terminal: Terminal, laws: Iterable[Law]) -> None:
         terminal.say(f"{law.id:<28} {law.level:<6} {home_stage(law, 'cpu')}  {law.statement}")
 
 
-def _described(method: str) -> str:
-    own = next(vars(kind)[method] for kind in vars(protocols).values() if method in getattr(kind, "__dict__", ()))
-    parameters = ", ".join(list(inspect.signature(own).parameters)[1:])
-    return f"{method}({parameters}): {' '.join(own.__doc__.split())}"
+def _describe_method(name: str) -> str:
+    """Returns the signature and the docstring of an adapter's method, from the protocol that defines it."""
+    method = next(
+        vars(protocol)[name] for protocol in vars(protocols).values() if name in getattr(protocol, "__dict__", ())
+    )
+    parameters = ", ".join(list(inspect.signature(method).parameters)[1:])
+    return f"{name}({parameters}): {' '.join(method.__doc__.split())}"
 
 
-def _explain(terminal: Terminal, law: Law, known: Iterable[Stage]) -> None:
+def _explain(terminal: Terminal, law: Law, all_stages: Iterable[Stage]) -> None:
     terminal.say(f"{law.id} ({law.level})", "bold")
-    own = ", ".join(stage.name for stage in known if law in stage.laws)
-    for label, text in [("law", law.statement), ("cost", law.cost), ("cause", law.cause), ("stages", own)]:
+    stage_names = ", ".join(stage.name for stage in all_stages if law in stage.laws)
+    for label, text in [("law", law.statement), ("cost", law.cost), ("cause", law.cause), ("stages", stage_names)]:
         terminal.say(f"  {label:<10}{text}")
 
 
 def main(args: Namespace) -> int:
-    file, terminal = find_settings(None), Terminal()
-    known = stages(file.load() if file else Settings()).values()
+    file = find_settings(None)
+    terminal = Terminal()
+    all_stages = stages(file.load() if file else Settings()).values()
     if args.id is None:
         _list(terminal, all_laws().values())
         terminal.say("")
-        for stage in known:
+        for stage in all_stages:
             terminal.say(
                 f"{stage.name:<28} {stage.device:<6} {len(stage.laws):>2} laws, about {stage.seconds()} s, "
                 f"labels: {', '.join(stage.labels) or 'none'}"
@@ -47,9 +51,9 @@ def main(args: Namespace) -> int:
     if args.id in CONTRACTS:
         _list(terminal, laws)
     else:
-        _explain(terminal, laws[0], known)
+        _explain(terminal, laws[0], all_stages)
     for method in dict.fromkeys(name for law in laws for probe in law.probes for name in probe.methods):
-        terminal.say(f"  {'method':<10}{_described(method)}")
+        terminal.say(f"  {'method':<10}{_describe_method(method)}")
     for name, values in choices(laws[0].contract).items():
         terminal.say(f"  {'policy':<10}{laws[0].contract}.{name} = {values}")
     return 0

@@ -1,4 +1,4 @@
-"""`trainconform ci`"""
+"""`trainconform ci` writes the files with which GitHub, GitLab or miles's own runner runs each stage in a fork."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from trainconform.cli import miles_runner, requirements
 from trainconform.cli.scaffold import render, write_files
 from trainconform.contract.errors import UsageError
 from trainconform.reports.terminal import Terminal
-from trainconform.runner.journal import Loaded, Order
+from trainconform.runner.journal import LoadedAdapter, Order
 from trainconform.runner.settings import Settings, settings_above
 from trainconform.runner.stages import stages
 from trainconform.runner.supervisor import load_in_child
@@ -23,9 +23,11 @@ _INCLUDED = ".gitlab/conformance.yml"
 
 @dataclass(frozen=True)
 class _Job:
+    """The CI job of one stage, as the templates need it."""
+
     name: str
     job: str
-    """The name as an identifier."""
+    """The stage's name as an identifier."""
     device: str
     labels: tuple[str, ...]
     seconds: int
@@ -34,17 +36,18 @@ class _Job:
 
     @property
     def minutes(self) -> int:
+        """The job's time limit, which allows ten times the estimate."""
         return _SET_UP_MINUTES + self.seconds // 6
 
 
 def _trainer_options(target: Target, settings: Settings, fork: Path) -> list[str]:
-    """Always explicit: were the settings deleted, a bare run would certify the reference trainer and pass."""
+    """Names the trainer explicitly. If the settings were deleted, a bare run would pass on the reference trainer."""
     if target.source is None:
         return [f"--adapter={settings.adapter}"]
     return [f"--source={os.path.relpath(target.source, fork)}"]
 
 
-def _jobs(fork: Path, settings: Settings, target: Target, loaded: Loaded) -> list[_Job]:
+def _jobs(fork: Path, settings: Settings, target: Target, loaded: LoadedAdapter) -> list[_Job]:
     options = _trainer_options(target, settings, fork)
     jobs: dict[str, _Job] = {}
     # A stage of which the trainer claims nothing would be an empty selection, which is an error.
@@ -72,6 +75,7 @@ def _miles_files(fork: Path, jobs: list[_Job]) -> dict[str, str]:
 
 
 def _file_for(system: str, fork: Path) -> str:
+    """Returns the file to write. If the fork has a .gitlab-ci.yml of its own, that is one for it to include."""
     if system == "github":
         return ".github/workflows/conformance.yml"
     main_file = fork / ".gitlab-ci.yml"
@@ -79,6 +83,37 @@ def _file_for(system: str, fork: Path) -> str:
     heading = b"# Written by `trainconform ci gitlab`"
     is_ours = main_file.is_file() and not main_file.is_symlink() and main_file.read_bytes().startswith(heading)
     return main_file.name if is_ours or not os.path.lexists(main_file) else _INCLUDED
+
+
+def _pipeline_file(
+    system: str, fork: Path, jobs: list[_Job], requirement: str | None, extras: list[str], *, against: bool
+) -> tuple[dict[str, str], list[str]]:
+    """Returns the file for GitHub or GitLab by its name, and lines of advice to print."""
+    if requirement is None:
+        # The name is not ours on PyPI, so to write it would run a stranger's package in the fork's CI.
+        raise UsageError("say where CI gets trainconform, as in --install 'trainconform @ git+https://…'")
+    # No quoting keeps GitHub from expanding "${{", or a line break from starting a command.
+    for word in (requirement, *jobs[0].command):
+        if "${{" in word or not word.isprintable():
+            raise UsageError(f"{word!r} cannot be written into a CI file as plain text")
+    name = _file_for(system, fork)
+    versions = requirements.versions_here(extras)
+    pins = {library: requirements.pin(library, version) for library, version in versions.items()}
+    text = render(
+        system,
+        stages=jobs,
+        against=against,
+        python=f"{sys.version_info.major}.{sys.version_info.minor}",
+        included=name == _INCLUDED,
+        requirement=requirements.with_extras(requirement, extras),
+        pins=pins,
+        extras=extras,
+    )
+    advice = [f"Add to .gitlab-ci.yml:  include: [{{local: {_INCLUDED}}}]"] if name == _INCLUDED else []
+    for library, version in versions.items():
+        if version.is_prerelease:
+            advice.append(f"{library} {version} is no release, so CI installs {pins[library]}.")
+    return {name: text}, advice
 
 
 def main(args: Namespace) -> int:
@@ -90,33 +125,19 @@ def main(args: Namespace) -> int:
     loaded = load_in_child(Order(target=target, laws=[], stand_ins=settings.stand_ins))
     if loaded.error:
         raise UsageError(loaded.error)
-    jobs, requirement = _jobs(fork, settings, target, loaded), args.install or requirements.origin()
+    jobs = _jobs(fork, settings, target, loaded)
+    requirement = args.install or requirements.origin()
     extras = requirements.extras_for(loaded.adapter_files)
-    advice = []
     if args.system == "miles":
         files = _miles_files(fork, jobs)
-        advice.append(f"Add {requirements.for_advice(requirement, extras)} to what the fork's CI installs.")
+        advice = [f"Add {requirements.for_advice(requirement, extras)} to what the fork's CI installs."]
     else:
-        if requirement is None:
-            # The name is not ours on PyPI, so to write it would run a stranger's package in the fork's CI.
-            raise UsageError("say where CI gets trainconform, as in --install 'trainconform @ git+https://…'")
-        # No quoting keeps GitHub from expanding "${{", or a line break from starting a command.
-        for word in (requirement, *jobs[0].command):
-            if "${{" in word or not word.isprintable():
-                raise UsageError(f"{word!r} cannot be written into a CI file as plain text")
-        # The fork's history says nothing of a trainer that lies elsewhere. Of an installed one, it has the launches.
-        is_here = all(root.is_relative_to(fork) and "site-packages" not in root.parts for root, _ in loaded.roots)
-        against = is_here or bool(target.source is None and settings.launches)
-        name, python = _file_for(args.system, fork), "{}.{}".format(*sys.version_info)
-        included, versions = name == _INCLUDED, requirements.versions_here(extras)
-        pins = {library: requirements.pin(library, version) for library, version in versions.items()}
-        install = {"requirement": requirements.with_extras(requirement, extras), "pins": pins, "extras": extras}
-        files = {name: render(args.system, stages=jobs, against=against, python=python, included=included, **install)}
-        if included:
-            advice.append(f"Add to .gitlab-ci.yml:  include: [{{local: {_INCLUDED}}}]")
-        for library, version in versions.items():
-            if version.is_prerelease:
-                advice.append(f"{library} {version} is no release, so CI installs {pins[library]}.")
+        # --against is of use only if the fork's history holds the trainer, or the launches of an installed trainer.
+        holds_the_trainer = all(
+            root.is_relative_to(fork) and "site-packages" not in root.parts for root, _ in loaded.roots
+        )
+        against = holds_the_trainer or bool(target.source is None and settings.launches)
+        files, advice = _pipeline_file(args.system, fork, jobs, requirement, extras, against=against)
     write_files(fork, files, force=args.force)
     for line in advice:
         Terminal().say(line)

@@ -1,4 +1,4 @@
-"""`trainconform diff`"""
+"""`trainconform diff` prints what has changed between two reports, and exits with 1 if anything got worse."""
 
 from argparse import Namespace
 
@@ -9,11 +9,12 @@ from trainconform.runner.files import read_report
 
 
 def main(args: Namespace) -> int:
-    old, new, terminal = read_report(args.old), read_report(args.new), Terminal()
+    old, new = read_report(args.old), read_report(args.new)
+    terminal = Terminal()
     terminal.say(f"From {wording.subject(old)} ({old.verdict}) to {wording.subject(new)} ({new.verdict})")
-    found = changes(old, new)
-    for change in found:
-        terminal.say(f"  {change.kind:<17} {change.text}", "bold red" * change.is_regression)
-    regressions = sum(change.is_regression for change in found)
+    all_changes = changes(old, new)
+    for change in all_changes:
+        terminal.say(f"  {change.kind:<17} {change.text}", "bold red" if change.is_regression else "")
+    regressions = sum(change.is_regression for change in all_changes)
     terminal.say(f"{regressions or 'No'} regression{'' if regressions < 2 else 's'}")
     return 1 if regressions else 0

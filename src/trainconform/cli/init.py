@@ -1,4 +1,7 @@
-"""`trainconform init`"""
+"""`trainconform init` writes a project's settings, with the launches that it finds there.
+
+If no shipped adapter fits the project, it also writes a skeleton of one.
+"""
 
 import os
 import shlex
@@ -11,12 +14,13 @@ from trainconform.contract.errors import UsageError
 from trainconform.fixtures.jobs.documented import documented_commands
 from trainconform.reports.secrets import secrets_in_words
 from trainconform.reports.terminal import Terminal
+from trainconform.runner.discovery import DiscoveredLaunch, discover_launches
 from trainconform.runner.journal import Order
 from trainconform.runner.settings import Settings, settings_above, settings_in
-from trainconform.runner.survey import Surveyed, survey_in_child
 from trainconform.runner.target import choose_target, existing_folder, located, recognise
 
 _ADAPTER_FILE = "conformance_adapter.py"
+# A script is taken for an RL job if it contains all the words of one of these rows.
 _SIGNS_OF_A_JOB = (
     (b"GRPOConfig", b".train("),
     (b"RLOOConfig", b".train("),
@@ -24,17 +28,17 @@ _SIGNS_OF_A_JOB = (
 )
 
 
-def _scenarios(found: list[Surveyed]) -> list[dict[str, object]]:
-    """One for each set of sizes."""
+def _scenarios(launches: list[DiscoveredLaunch]) -> list[dict[str, object]]:
+    """Returns a scenario for each distinct set of sizes among the launches."""
     by_sizes: dict[str, dict[str, object]] = {}
-    for scenario in filter(None, (own.scenario for own in found)):
+    for scenario in filter(None, (launch.scenario for launch in launches)):
         fields = scenario.model_dump(by_alias=True, exclude_unset=True)
         by_sizes.setdefault(scenario.model_dump_json(exclude={"name"}), fields)
     return list(by_sizes.values())
 
 
 def _language_jobs(folder: Path) -> list[str]:
-    """The scripts at the top of the folder, and one level below, that train with TRL or sample and train by hand."""
+    """Returns the scripts in the folder, or one level below, that train with TRL or sample and train by hand."""
     files = sorted(file for pattern in ("*.py", "[!.]*/*.py") for file in folder.glob(pattern) if file.is_file())
     return [
         str(file.relative_to(folder))
@@ -44,31 +48,31 @@ def _language_jobs(folder: Path) -> list[str]:
     ]
 
 
-def _from_the_source(launch: str, folder: Path) -> str:
-    """A FILE on the command line may count from the current folder. In the settings it counts from theirs."""
+def _relative_launch(launch: str, folder: Path) -> str:
+    """Rewrites a launch from the command line, so that its FILE is relative to the folder of the settings."""
     file, *arguments = shlex.split(located(launch, Path.cwd()))
     if secrets_in_words(arguments):
         raise UsageError("the launch holds a secret, which does not belong in the settings; pass it in the environment")
     return shlex.join([os.path.relpath(file, folder) if Path(file).is_absolute() else file, *arguments])
 
 
-def _find_launches(adapter: str | None, folder: Path) -> list[Surveyed]:
+def _find_launches(adapter: str | None, folder: Path) -> list[DiscoveredLaunch]:
     if adapter not in (None, "job"):
-        return survey_in_child(
-            Order(target=choose_target(None, None, Settings(adapter=adapter, source="."), folder), laws=[])
-        )
+        target = choose_target(None, None, Settings(adapter=adapter, source="."), folder)
+        return discover_launches(Order(target=target, laws=[]))
     scripts = _language_jobs(folder)
-    commands = documented_commands(folder, {folder / script for script in scripts}.__contains__)
-    offered = [Surveyed(name=command, is_only_offered=True) for command in commands.values()]
-    return [Surveyed(name=shlex.quote(script)) for script in scripts] + offered
+    script_paths = {folder / script for script in scripts}
+    commands = documented_commands(folder, lambda program: program in script_paths)
+    offered = [DiscoveredLaunch(name=command, is_only_offered=True) for command in commands.values()]
+    return [DiscoveredLaunch(name=shlex.quote(script)) for script in scripts] + offered
 
 
-def _adapter_from_the_source(adapter: str, folder: Path) -> str:
+def _relative_adapter(adapter: str, folder: Path) -> str:
     file, _, member = adapter.rpartition(":")
     return f"{os.path.relpath(file, folder)}:{member}" if file.endswith(".py") else adapter
 
 
-def _print_launches(terminal: Terminal, launches: list[Surveyed]) -> None:
+def _print_launches(terminal: Terminal, launches: list[DiscoveredLaunch]) -> None:
     for launch in launches:
         if launch.is_only_offered:
             terminal.say(f"A document gives this launch, which is in the settings as a comment: {launch.name}")
@@ -81,13 +85,13 @@ def _print_launches(terminal: Terminal, launches: list[Surveyed]) -> None:
 
 
 def _write_settings(args: Namespace, folder: Path) -> str:
-    """Returns a sentence on what to do next."""
+    """Writes the settings, and returns a sentence on what to do next."""
     existing = None if (folder / "trainconform.toml").exists() else settings_above(folder)
     if existing and (existing.path.parent == folder or not args.force):
         raise UsageError(f"{existing.path} already holds the settings, so nothing was written")
-    adapter = _adapter_from_the_source(args.adapter, folder) if args.adapter else recognise(folder)
+    adapter = _relative_adapter(args.adapter, folder) if args.adapter else recognise(folder)
     if args.launch:
-        launches = [Surveyed(name=_from_the_source(launch, folder)) for launch in args.launch]
+        launches = [DiscoveredLaunch(name=_relative_launch(launch, folder)) for launch in args.launch]
     else:
         launches = _find_launches(adapter, folder)
     adapter = adapter or ("job" if launches else None)
@@ -99,7 +103,8 @@ def _write_settings(args: Namespace, folder: Path) -> str:
         offered=[launch.name for launch in launches if launch.is_only_offered],
         scenarios=_scenarios(launches),
     )
-    files, advice = {"trainconform.toml": settings}, "Next: `trainconform run`, and then `trainconform ci github`."
+    files = {"trainconform.toml": settings}
+    advice = "Next: `trainconform run`, and then `trainconform ci github`."
     if adapter is None:
         files[_ADAPTER_FILE] = render("adapter", name=folder.name.encode(errors="replace").decode())
         advice = f"No shipped adapter fits this trainer. Next: fill in {_ADAPTER_FILE}, and `trainconform run`."

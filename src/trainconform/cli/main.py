@@ -1,4 +1,4 @@
-"""Parses the command line. Commands are imported on use, so that `--help` is instant."""
+"""Parses the command line and runs the command. A command's module is imported on use, so `--help` is instant."""
 
 import argparse
 import io
@@ -25,6 +25,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _number(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    """Returns an argparse type for a number within these bounds."""
+
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -139,9 +141,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # Under nohup, SIGHUP stays ignored.
-    endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
-    handlers = {number: signal.signal(number, _interrupt) for number in endings}
+    # These signals end a run as Ctrl-C does, so that it still writes its report. Under nohup, SIGHUP stays ignored.
+    stop_signals = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    previous_handlers = {number: signal.signal(number, _interrupt) for number in stop_signals}
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         args = _parse(arguments)
@@ -155,6 +157,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("trainconform: interrupted", file=sys.stderr)
         return _INTERRUPTED
     finally:
-        for number, handler in handlers.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
     return status

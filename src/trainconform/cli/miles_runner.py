@@ -1,4 +1,7 @@
-"""Finds the suites and labels that a fork's own CI runner (`tests/ci/`) knows. Its files are read, not run."""
+"""Finds the suites and labels that the CI runner of a miles fork (`tests/ci/`) knows, for `trainconform ci miles`.
+
+The runner's files are parsed and never run.
+"""
 
 import ast
 import re
@@ -10,6 +13,7 @@ from trainconform.runner.files import read_text
 
 
 def _tables(file: Path, name_pattern: str) -> Iterator[ast.Dict]:
+    """Yields the dict literals that a file assigns, at its top level, to names that match the pattern."""
     if not file.is_file():
         raise UsageError(f"{file} does not exist: this is no fork with the CI runner of miles")
     try:
@@ -28,7 +32,7 @@ def _strings(nodes: list[ast.expr | None] | list[ast.expr]) -> list[str]:
 
 
 def suite_for(fork: Path, stage: str, device: str) -> str:
-    """The suite of the stage's name, or else the last CPU suite, or the CUDA suite with the fewest GPUs."""
+    """Returns the suite of the stage's name, or else the last CPU suite, or the CUDA suite with the fewest GPUs."""
     file = fork / "tests/ci/run_suite.py"
     suites = [
         suite
@@ -39,13 +43,15 @@ def suite_for(fork: Path, stage: str, device: str) -> str:
     ]
     if not suites:
         raise UsageError(f"{file} names no {device} suite")
-    if stage in suites or device == "cpu":
-        return stage if stage in suites else suites[-1]
+    if stage in suites:
+        return stage
+    if device == "cpu":
+        return suites[-1]
     return min(suites, key=lambda suite: [int(count) for count in re.findall(r"(\d+)-gpu", suite)])
 
 
 def labels_for(fork: Path, wanted: tuple[str, ...], device: str) -> list[str]:
-    """A label makes a file run only on request: so none on the CPU, and at least one on CUDA."""
+    """Returns a stage's labels. A label makes it run only on request, so the CPU gets none and CUDA at least one."""
     if device == "cpu":
         return []
     file = fork / "tests/ci/labels.py"

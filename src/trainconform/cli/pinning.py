@@ -1,4 +1,7 @@
-"""`trainconform init --pin`: lists today's failures as known, each pinned to its findings."""
+"""`trainconform init --pin` runs all checks, and writes today's failures into the settings as known.
+
+Each gets its pins, which identify how it fails, so that any other failure of the same law still blocks a merge.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 import tomlkit
 
 from trainconform.conformance import all_laws
-from trainconform.fixtures.sweeps.results import Known
+from trainconform.fixtures.sweeps.outcome import KnownFailure
 from trainconform.reports.model import EXIT_STATUS, Check, Report
 from trainconform.reports.problems import obstacles
 from trainconform.reports.terminal import Terminal
@@ -19,8 +22,9 @@ from trainconform.runner.supervisor import default_workers
 from trainconform.runner.target import choose_target, located
 
 
-def _survey(file: SettingsFile, terminal: Terminal) -> Report:
-    settings, folder = file.load(), file.path.parent
+def _run_all_checks(file: SettingsFile, terminal: Terminal) -> Report:
+    settings = file.load()
+    folder = file.path.parent
     order = Order(
         target=choose_target(None, None, settings, folder),
         laws=list(all_laws()),
@@ -41,19 +45,21 @@ def _survey(file: SettingsFile, terminal: Terminal) -> Report:
     return report
 
 
-def _entries(check: Check, listed: dict[str, Known]) -> Iterator[tuple[str, Known]]:
-    """A reason that the user wrote stays."""
+def _entries(check: Check, listed: dict[str, KnownFailure]) -> Iterator[tuple[str, KnownFailure]]:
+    """Yields a check's known failures by their key in the settings. A reason that the user wrote is kept."""
     contract, _, law = check.id.partition(".")
     known = by_mode(check.id, listed)
     if check.outcome == "failed" or known:
+        default_reason = next((failure.reason for failure in known.values()), check.message)
         for mode, pins in check.pins.items():
-            reason = known.get(mode, next(iter(known.values()), Known(check.message))).reason
-            yield check.id if mode == "default" else f"{contract}.{mode}.{law}", Known(reason, pins)
+            key = check.id if mode == "default" else f"{contract}.{mode}.{law}"
+            yield key, KnownFailure(known[mode].reason if mode in known else default_reason, pins)
 
 
-def _rewrite(file: SettingsFile, entries: dict[str, Known]) -> None:
+def _rewrite(file: SettingsFile, entries: dict[str, KnownFailure]) -> None:
+    """Replaces the table of known failures, and keeps the rest of the file with its comments."""
     document = tomlkit.parse(read_text(file.path))
-    ours: Any = document.get("tool", {}).get("trainconform", document)
+    section: Any = document.get("tool", {}).get("trainconform", document)
     table = tomlkit.table()
     for key, (reason, pins) in entries.items():
         pinned = tomlkit.inline_table()
@@ -61,16 +67,18 @@ def _rewrite(file: SettingsFile, entries: dict[str, Known]) -> None:
         findings.extend(pins or ())
         pinned.update(reason=reason, findings=findings.multiline(len(findings) > 1))
         table[key] = reason if pins is None else pinned
-    ours["known_failures" if "known_failures" in ours else "known-failures"] = table
+    section["known_failures" if "known_failures" in section else "known-failures"] = table
     write_text(file.path.resolve(), tomlkit.dumps(document))
 
 
 def pin(file: SettingsFile) -> int:
-    terminal, listed = Terminal(), file.load().known()
-    report = _survey(file, terminal)
+    terminal = Terminal()
+    listed = file.load().known()
+    report = _run_all_checks(file, terminal)
+    # A law that gave no answer keeps its entries, since nothing shows that it is mended.
     unanswered = {check.id for check in report.checks if check.outcome in ("error", "not-covered")}
-    entries = {key: own for key, own in listed.items() if known_key(key)[0] in unanswered}
-    entries |= {key: own for check in report.checks for key, own in _entries(check, listed)}
+    entries = {key: failure for key, failure in listed.items() if known_key(key)[0] in unanswered}
+    entries |= {key: failure for check in report.checks for key, failure in _entries(check, listed)}
     if entries != listed:
         _rewrite(file, entries)
     for check in report.checks:

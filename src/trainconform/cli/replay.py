@@ -1,4 +1,4 @@
-"""`trainconform replay`"""
+"""`trainconform replay` runs one saved failing case again, so that a fix can be tried without a whole run."""
 
 from argparse import Namespace
 from contextlib import nullcontext
@@ -13,7 +13,8 @@ from trainconform.fixtures.sweeps.shrink import codec
 from trainconform.reports.model import EXIT_STATUS, SavedCase
 from trainconform.reports.secrets import HIDDEN
 from trainconform.reports.terminal import Terminal
-from trainconform.runner.against.commit import laid_out
+from trainconform.runner.against.commit import copy_of_commit
+from trainconform.runner.assembly import VerdictRules
 from trainconform.runner.certify import Certification
 from trainconform.runner.files import first_problem, read_case
 from trainconform.runner.journal import Order
@@ -23,7 +24,7 @@ from trainconform.runner.target import Target, choose_target, existing_folder
 
 
 def described(saved: SavedCase, path: Path) -> str:
-    """The case in words, once it is known to be one that this version can run."""
+    """Returns a saved case in words, and raises `UsageError` if this release cannot run it."""
     if saved.law not in all_laws():
         raise UsageError(f"{path}: {unknown('law', saved.law, all_laws())}")
     probes = {probe.name: probe for probe in all_laws()[saved.law].probes}
@@ -78,8 +79,8 @@ def main(args: Namespace) -> int:
         terminal.say(f"The launch's secrets were not saved, so the job is given {HIDDEN} for each.")
     folder = order.target.source or order.target.base.resolve()
     base = None if saved.against is None else base_of(folder, saved.against, "the case")
-    with laid_out(base, settings_above(folder)) if base else nullcontext() as other:
-        certification = Certification(order, strict=saved.strict, other=other)
+    with copy_of_commit(base, settings_above(folder)) if base else nullcontext() as other_commit:
+        certification = Certification(order, VerdictRules(strict=saved.strict, other_commit=other_commit))
         report = certification.run()
     terminal.problems(report)
     (check,) = (check for check in report.checks if check.id == saved.law)

@@ -1,4 +1,4 @@
-"""`trainconform report`"""
+"""`trainconform report` merges the reports of CI stages into one, and renders it again."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -12,7 +12,7 @@ from trainconform.runner.merge import merge
 
 
 def _saved_cases(merged: Report, reports: dict[Path, Report]) -> dict[str, SavedCase]:
-    """The case files that lie beside the reports. A check whose file did not come along loses its link."""
+    """Reads the case files beside the reports. A check whose file is missing loses its replay command."""
     folder_of = {id(check): path.parent for path, report in reports.items() for check in report.checks}
     cases = {}
     for check in merged.checks:

@@ -1,4 +1,4 @@
-"""What a CI job asks pip for."""
+"""Builds the pip requirements of a generated CI job, so that it judges with the same libraries as this machine."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -10,25 +10,26 @@ from packaging.version import Version
 from trainconform.fixtures import adapters
 from trainconform.fixtures.hosting.installed import git_origin, installed_distribution
 
-# What an extra brings that bears on a verdict, besides transformers and peft.
+# For each extra, this is the library besides transformers and peft whose version can change a verdict.
 _JUDGED_WITH = {"miles": "megatron-core", "slime": "megatron-core", "trl": "trl", "verl": "verl"}
 
 
 def extras_for(adapter_files: Iterable[Path]) -> list[str]:
-    """Those of the shipped adapters that an adapter is, or is built on."""
-    shipped = Path(adapters.__file__).resolve().parent
-    modules = {Path(file.relative_to(shipped).parts[0]).stem for file in adapter_files if file.is_relative_to(shipped)}
-    return [own.extra for own in adapters.SHIPPED.values() if own.extra and own.target.partition(":")[0] in modules]
+    """Returns trainconform's extras for the shipped adapters that an adapter is, or is built on."""
+    folder = Path(adapters.__file__).resolve().parent
+    modules = {Path(file.relative_to(folder).parts[0]).stem for file in adapter_files if file.is_relative_to(folder)}
+    used = (adapter for adapter in adapters.SHIPPED.values() if adapter.target.partition(":")[0] in modules)
+    return [adapter.extra for adapter in used if adapter.extra]
 
 
 def origin() -> str | None:
-    """A requirement for the commit that this installation came from, if that is a public one."""
+    """Returns a requirement for the commit that this installation came from, if that is a public one."""
     url = git_origin()
     return url and f"trainconform @ {url}"
 
 
 def with_extras(requirement: str, extras: Sequence[str]) -> str:
-    """`requirement` is in any of pip's three forms: named, a bare URL, or a path."""
+    """Adds extras to a requirement in any of pip's three forms: named, a bare URL, or a path."""
     if not extras:
         return requirement
     with suppress(InvalidRequirement):
@@ -37,22 +38,29 @@ def with_extras(requirement: str, extras: Sequence[str]) -> str:
         return str(named)
     if "://" in requirement:
         return f"trainconform[{','.join(extras)}] @ {requirement}"
-    path, _, own = requirement.removesuffix("]").rpartition("[") if requirement.endswith("]") else (requirement, "", "")
-    return f"{path}[{','.join(sorted({*own.split(','), *extras} - {''}))}]"
+    path, written_extras = requirement, ""
+    if requirement.endswith("]"):
+        path, _, written_extras = requirement.removesuffix("]").rpartition("[")
+    all_extras = {*written_extras.split(","), *extras} - {""}
+    return f"{path}[{','.join(sorted(all_extras))}]"
 
 
 def versions_here(extras: Sequence[str]) -> dict[str, Version]:
-    """Of the libraries for which a verdict holds."""
+    """Returns the installed versions of the libraries on which a verdict depends."""
     names = ["torch", "diffusers", *(["transformers", "peft"] if extras else [])]
     names += [_JUDGED_WITH[extra] for extra in extras if extra in _JUDGED_WITH]
-    return {name: Version(found.version) for name in names if (found := installed_distribution(name))}
+    return {name: Version(distribution.version) for name in names if (distribution := installed_distribution(name))}
 
 
 def pin(name: str, version: Version) -> str:
-    """No index has a local build. Nor a development version, and the release that it leads to may not be out."""
+    """Returns a requirement that an index can meet.
+
+    No index has a local build such as +cpu. None has a development version either, and the release that it leads to may
+    not be out yet.
+    """
     return f"{name}<={version.base_version}" if version.is_prerelease else f"{name}=={version.public}"
 
 
 def for_advice(requirement: str | None, extras: Sequence[str]) -> str:
-    """Where the origin is not known, a path that the reader fills in. The bare name on PyPI is a stranger's package."""
+    """Returns a requirement to print. If the origin is unknown it is a placeholder, as the PyPI name is not ours."""
     return with_extras(requirement or "./path/to/your/clone", extras)

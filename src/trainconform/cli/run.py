@@ -1,4 +1,4 @@
-"""`trainconform run`"""
+"""`trainconform run` builds an order from the command line and the settings, runs it, and writes the report."""
 
 import json
 import shlex
@@ -10,21 +10,24 @@ from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError, unknown
 from trainconform.fixtures.adapters import SHIPPED
 from trainconform.fixtures.ranks.placement import torchrun_variables
+from trainconform.reports import law_ids
 from trainconform.reports.model import EXIT_STATUS
 from trainconform.reports.terminal import Terminal
 from trainconform.runner import output, torchrun
-from trainconform.runner.against.commit import UNCHANGED, laid_out
+from trainconform.runner.against.commit import copy_of_commit
+from trainconform.runner.assembly import VerdictRules
 from trainconform.runner.certify import Certification
 from trainconform.runner.journal import Order
 from trainconform.runner.known import pinned_laws
 from trainconform.runner.settings import Settings, SettingsFile, checked_policy, find_settings
-from trainconform.runner.since.history import Base, base_of
+from trainconform.runner.since.history import BaseCommit, base_of
 from trainconform.runner.stages import select, stages
 from trainconform.runner.supervisor import default_workers
 from trainconform.runner.target import Target, choose_target, existing_folder, located, recognise
 
 
 def _override(assignment: str) -> tuple[str, object]:
+    """Parses one `--set`. The value is read as JSON if it can be, and otherwise as a text."""
     key, equals, text = assignment.partition("=")
     if not equals:
         raise UsageError(f"--set takes CONTRACT.POLICY=VALUE, not {assignment!r}")
@@ -54,7 +57,7 @@ def _selection(args: Namespace) -> list[str]:
     return list(filter(None, (name.strip() for names in args.select or () for name in names.split(","))))
 
 
-def _base(args: Namespace, target: Target) -> Base | None:
+def _base(args: Namespace, target: Target) -> BaseCommit | None:
     if args.against is not None:
         if target.adapter == "reference":
             raise UsageError("--against needs a job of yours; name it with --source and --launch, or in the settings")
@@ -67,21 +70,22 @@ def _base(args: Namespace, target: Target) -> Base | None:
 
 
 def _order(args: Namespace, settings: Settings, target: Target, launches: list[str]) -> Order:
-    laws, device, effort = tuple(all_laws().values()), args.device, args.effort
-    if args.select is not None:
-        laws = select(_selection(args))
-    known = stages(settings)
+    laws = tuple(all_laws().values()) if args.select is None else select(_selection(args))
+    device, effort = args.device, args.effort
+    all_stages = stages(settings)
     if args.stage is not None:
-        if args.stage not in known:
-            raise UsageError(unknown("stage", args.stage, known))
-        stage = known[args.stage]
+        if args.stage not in all_stages:
+            raise UsageError(unknown("stage", args.stage, all_stages))
+        stage = all_stages[args.stage]
         if device not in (None, stage.device):
             raise UsageError(f"the stage {stage.name} runs on {stage.device}, not on {device}")
-        laws, device, effort = (tuple(law for law in laws if law in stage.laws), stage.device, effort or stage.effort)
+        laws = tuple(law for law in laws if law in stage.laws)
+        device = stage.device
+        effort = effort or stage.effort
     if not laws:
         raise UsageError("the selection is empty")
-    if UNCHANGED in _selection(args) and args.against is None:
-        raise UsageError(f"{UNCHANGED} compares the job with another commit; name that with --against REF")
+    if law_ids.UNCHANGED in _selection(args) and args.against is None:
+        raise UsageError(f"{law_ids.UNCHANGED} compares the job with another commit; name that with --against REF")
     if args.launch and not any(law.contract == "launch" for law in laws):
         raise UsageError("--launch names a launch, and the selection leaves out every launch law")
     return Order(
@@ -108,7 +112,8 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
 def _announcement(order: Order, file: SettingsFile | None) -> str:
     target = order.target
     if target.adapter == "reference":
-        hint = f" This folder looks like {own}: add --source . for it." if (own := recognise(Path.cwd())) else ""
+        trainer_here = recognise(Path.cwd())
+        hint = f" This folder looks like {trainer_here}: add --source . for it." if trainer_here else ""
         return f"Certifying the built-in reference trainer, not your code, on {order.device}.{hint}"
     settings = f", with the settings in {file.path}" if file else ""
     place = target.source or "the current environment"
@@ -130,8 +135,8 @@ def _init_command(args: Namespace, file: SettingsFile | None) -> str:
 
 def main(args: Namespace) -> int:
     variables = torchrun_variables()
-    leads = variables is None or variables["RANK"] == "0"
-    if leads:
+    writes_the_report = variables is None or variables["RANK"] == "0"
+    if writes_the_report:
         output.set_aside(args.out)
     source = None if args.source is None else existing_folder(args.source, Path.cwd())
     settings, file = _settings(args, source)
@@ -139,28 +144,29 @@ def main(args: Namespace) -> int:
     order = _order(args, settings, target, _launches(args, settings, file))
     if variables is None:
         return _certify(args, order, settings, file)
-    return (
-        torchrun.lead(variables, lambda: _certify(args, order, settings, file))
-        if leads
-        else torchrun.follow(variables, order)
-    )
+    if writes_the_report:
+        return torchrun.lead(variables, lambda: _certify(args, order, settings, file))
+    return torchrun.follow(variables, order)
 
 
 def _certify(args: Namespace, order: Order, settings: Settings, file: SettingsFile | None) -> int:
-    terminal, base = Terminal(verbose=args.verbose, asked=_selection(args)), _base(args, order.target)
-    with output.claimed(args.out), laid_out(base, file) if base and args.against else nullcontext() as other:
+    terminal = Terminal(verbose=args.verbose, asked=_selection(args))
+    base = _base(args, order.target)
+    with (
+        output.claimed(args.out),
+        copy_of_commit(base, file) if base and args.against else nullcontext() as other_commit,
+    ):
         terminal.say(_announcement(order, file))
+        rules = VerdictRules(
+            strict=args.strict,
+            known_failures=settings.known(),
+            drop_warning=settings.drop_warning,
+            stage=args.stage,
+            base=base,
+            other_commit=other_commit,
+        )
         with terminal.progress() as on_progress:
-            certification = Certification(
-                order,
-                strict=args.strict,
-                known_failures=settings.known(),
-                drop_warning=settings.drop_warning,
-                stage=args.stage,
-                base=base,
-                other=other,
-                on_progress=on_progress,
-            )
+            certification = Certification(order, rules, on_progress)
             report = certification.run()
         report.settings_file = str(file.path) if file else None
         output.write(args.out, report, certification.cases)

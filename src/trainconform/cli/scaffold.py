@@ -1,4 +1,4 @@
-"""Writes files into a fork, from the templates beside this module."""
+"""Renders the templates beside this module and writes the results into a project, for `init` and `ci`."""
 
 import json
 import os
@@ -30,19 +30,19 @@ def render(template: str, **values: object) -> str:
 
 
 def write_files(folder: Path, files: Mapping[str, str], *, force: bool) -> None:
-    """All or none. A file that exists with other contents is replaced only with `force`."""
+    """Writes the files by their names. If one exists with other contents, none is written without `force`."""
     try:
-        new = {
+        to_write = {
             folder / name: text
             for name, text in files.items()
             if not ((folder / name).is_file() and (folder / name).read_bytes() == text.encode())
         }
-        if (taken := [str(path) for path in new if os.path.lexists(path)]) and not force:
-            raise UsageError(f"{', '.join(taken)} exists, so nothing was written; --force overwrites")
-        for path, text in new.items():
+        if (existing := [str(path) for path in to_write if os.path.lexists(path)]) and not force:
+            raise UsageError(f"{', '.join(existing)} exists, so nothing was written; --force overwrites")
+        for path, text in to_write.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_text(path, text)
     except OSError as error:
         raise UsageError(f"cannot write into {folder}: {error.strerror}") from None
     for name in files:
-        Terminal().say(f"{'Wrote' if folder / name in new else 'Up to date:'} {name}")
+        Terminal().say(f"{'Wrote' if folder / name in to_write else 'Up to date:'} {name}")

@@ -1,6 +1,6 @@
-"""Whether the suite wrote a file of a report folder.
+"""Recognises the files that the suite has written in a report folder, so that a run never overwrites a user's file.
 
-The contents tell, and no list beside them, so a report that was copied or comes from an earlier release is known too.
+They are recognised by their contents, so this also works for a report that was copied or comes from an earlier release.
 """
 
 import json
@@ -23,7 +23,7 @@ _BEGINNINGS = {
 
 
 def is_ours(file: Path, name: str) -> bool:
-    """`name` is the one under which a run writes it. A run makes no links, so a link is always the user's."""
+    """Returns whether a run wrote this file, under `name`. A run makes no links, so a link is always the user's."""
     if file.is_symlink() or not file.is_file():
         return False
     try:

@@ -1,4 +1,4 @@
-"""Reads the files that users hand in, and says plainly what is wrong with one."""
+"""Reads the files that users hand in, with a plain message for a bad one, and writes files atomically."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ Stored = TypeVar("Stored", bound=BaseModel)
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a BOM as Windows tools write it, with any line ending."""
+    """Reads UTF-8, or UTF-16 with a BOM as Windows tools write it, with any line ending."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Whole or not at all. A file that is replaced keeps its permissions."""
+    """Writes a file whole or not at all. A file that is replaced keeps its permissions."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -52,7 +52,7 @@ def first_problem(error: ValidationError) -> str:
     return (f"{place}: " if place else "") + problem["msg"].removeprefix("Value error, ")
 
 
-def _read(path: Path, model: type[Stored], noun: str, landmark: str) -> Stored:
+def _read(path: Path, model: type[Stored], noun: str, required_key: str) -> Stored:
     try:
         data = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -60,7 +60,7 @@ def _read(path: Path, model: type[Stored], noun: str, landmark: str) -> Stored:
     schema = data.get("schema") if isinstance(data, dict) else None
     if type(schema) is int and schema > 1:
         raise UsageError(f"{path} has schema {schema}, which is newer than this trainconform; upgrade to read it")
-    if type(schema) is not int or landmark not in data:
+    if type(schema) is not int or required_key not in data:
         raise UsageError(f"{path} is not a trainconform {noun}")
     try:
         return model.model_validate(data)
@@ -69,7 +69,7 @@ def _read(path: Path, model: type[Stored], noun: str, landmark: str) -> Stored:
 
 
 def report_file(path: Path) -> Path:
-    """A report may be named by its folder."""
+    """Returns the path of a report, which a user may also name by its folder."""
     return path / "report.json" if path.is_dir() else path
 
 

@@ -1,7 +1,7 @@
 """Turns a missing guard into a warning where none of the user's launches can give the trainer that input.
 
-Such a guard is worth adding, but its absence does not harm any job that the user runs. Without a launch or a scenario
-to go by, it stays a failure.
+A guard is missing if the trainer accepts an input that it should refuse. It is worth adding, but here its absence harms
+no job that the user runs. Without a launch or a scenario to go by, it stays a failure.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,16 +16,20 @@ _WHY_IT_WARNS = "which none of your launches is known to give it"
 
 def missing_guards(sweeps: Iterable[Sweep]) -> Iterator[tuple[Sweep, Finding]]:
     for sweep in sweeps:
-        findings = (finding for tally in sweep.tallies for finding in tally.findings)
+        findings = (finding for result in sweep.law_results for finding in result.findings)
         yield from ((sweep, finding) for finding in findings if finding.missing_guard)
 
 
 def excuse_missing_guards(order: Order, sweeps: Iterable[Sweep], sizes: Sequence[Scenario | None]) -> None:
     """`sizes` has an entry for each launch and scenario, which is None where its sizes are not known."""
-    for sweep, finding in missing_guards(sweeps) if sizes else ():
-        probe, witness = order.probes()[sweep.probe], finding.witness
+    if not sizes:
+        return
+    for sweep, finding in missing_guards(sweeps):
+        probe = order.probes()[sweep.probe]
+        witness = finding.witness
         declared = next(policy for policy in sweep.policies if policy["mode"] == witness.mode)
         policy = CONTRACTS[probe.contract].model_validate(declared)
         assert probe.can_arise is not None
         if not any(probe.can_arise(finding.missing_guard, policy, launch) for launch in sizes):
-            witness.only_warns, witness.summary = True, f"{witness.summary}, {_WHY_IT_WARNS}"
+            witness.only_warns = True
+            witness.summary = f"{witness.summary}, {_WHY_IT_WARNS}"

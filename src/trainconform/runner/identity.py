@@ -10,20 +10,22 @@ from trainconform.contract.version import VERSION
 from trainconform.fixtures.hosting.installed import installed_distribution
 from trainconform.reports.model import AdapterIdentity, Trainer
 from trainconform.runner import git
-from trainconform.runner.journal import Loaded
+from trainconform.runner.journal import LoadedAdapter
 from trainconform.runner.target import Target
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "peft", "numpy", "pytest", "hypothesis")
 
 
 def libraries() -> dict[str, str]:
-    installed = {name: installed_distribution(name) for name in _LIBRARIES}
-    return {"trainconform": VERSION, "python": platform.python_version()} | {
-        name: found.version for name, found in installed.items() if found
-    }
+    versions = {"trainconform": VERSION, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        if distribution := installed_distribution(name):
+            versions[name] = distribution.version
+    return versions
 
 
 def _python_files(root: Path) -> Iterator[Path]:
+    """Yields the Python files below a folder in a fixed order, and skips virtual environments."""
     for folder, subfolders, files in os.walk(root):
         subfolders[:] = sorted(name for name in subfolders if name.isidentifier())
         if "pyvenv.cfg" in files:
@@ -39,7 +41,7 @@ def _hash(files: Iterable[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def describe_trainer(target: Target, loaded: Loaded) -> Trainer:
+def describe_trainer(target: Target, loaded: LoadedAdapter) -> Trainer:
     source = loaded.source or target.source
     trainer = Trainer(name=loaded.name or target.adapter, is_reference=target.adapter == "reference")
     if source is not None:
@@ -51,14 +53,14 @@ def describe_trainer(target: Target, loaded: Loaded) -> Trainer:
     if trainer.is_reference:
         trainer.version = VERSION
     elif loaded.packages and not trainer.commit:
-        found = installed_distribution(loaded.packages[0].partition(".")[0], loaded.roots[0][1])
-        trainer.version = found.version if found else None
+        distribution = installed_distribution(loaded.packages[0].partition(".")[0], loaded.roots[0][1])
+        trainer.version = distribution.version if distribution else None
     if loaded.roots:
         trainer.code_hash = _hash(file for root, _ in loaded.roots for file in _python_files(root))
     return trainer
 
 
-def describe_adapter(target: Target, loaded: Loaded) -> AdapterIdentity:
+def describe_adapter(target: Target, loaded: LoadedAdapter) -> AdapterIdentity:
     return AdapterIdentity(
         name=Path(target.adapter).name, hash=_hash(loaded.adapter_files) if loaded.adapter_files else None
     )

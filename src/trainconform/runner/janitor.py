@@ -1,6 +1,6 @@
-"""Clears a run away: first every process that it started, and then its scratch folder.
+"""Cleans up after a run: it kills every process that the run started, and then removes its scratch folder.
 
-It is a process of its own, which acts when its standard input closes. So it acts however the run ends, even by SIGKILL.
+The janitor is a separate process that acts when its standard input closes, so it acts even if the run ends by SIGKILL.
 It is started by its path, and imports nothing of this package.
 """
 
@@ -19,22 +19,24 @@ _MOST_ROUNDS = 100
 
 
 def _end_processes(variable: str, folder: str) -> None:
-    """Those that inherited `variable` with this folder as its value, though they be orphans or in another session."""
+    """Kills the processes that inherited `variable` with this folder as its value, even orphans and daemons."""
     for _ in range(_MOST_ROUNDS):
-        found, born = False, psutil.Process().create_time()
+        has_killed = False
+        janitor_started = psutil.Process().create_time()
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.create_time() >= born and process.environ().get(variable) == folder:
+                if process.create_time() >= janitor_started and process.environ().get(variable) == folder:
                     process.kill()
-                    found = True
-        if not found:
+                    has_killed = True
+        if not has_killed:
             return
         time.sleep(0.02)
 
 
 @contextmanager
 def clearing_away(variable: str, folder: Path) -> Iterator[None]:
-    # In a session of its own, which the terminal's signals do not reach.
+    """Starts a janitor, which cleans up when the block ends or this process dies."""
+    # The janitor gets a session of its own, so that the terminal's signals do not reach it.
     with subprocess.Popen(
         [sys.executable, __file__, variable, str(folder)],
         stdin=subprocess.PIPE,

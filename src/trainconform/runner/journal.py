@@ -1,4 +1,7 @@
-"""The folder through which the supervisor and its workers talk. Files outlive a worker that dies."""
+"""Defines the journal, a scratch folder through which the supervisor and its workers exchange orders and results.
+
+Files are used because they outlive a worker that crashes or is killed.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -20,7 +23,7 @@ ORDER_VARIABLE = "TRAINCONFORM_JOURNAL"
 
 
 class Order(BaseModel):
-    """What the workers are to do."""
+    """What the workers are to do. Most fields are passed on to `Options`, which describes them."""
 
     target: Target
     laws: list[str]
@@ -35,6 +38,7 @@ class Order(BaseModel):
     launches: list[str] = Field(default_factory=list)
     lists_other_launches: bool = False
     replay: SavedCase | None = None
+    """The one case to run, under `trainconform replay`."""
     torchrun: dict[str, str] | None = None
     surveyed: list[str] = Field(default_factory=list)
     surveys_all: bool = False
@@ -43,7 +47,7 @@ class Order(BaseModel):
     objective: str | None = None
     against: str | None = None
     earlier_launches: dict[str, str] = Field(default_factory=dict)
-    """At the other commit: what its settings have in the place of one of today's launches."""
+    """In an order for the other commit, maps a launch that was edited in the settings to its earlier form."""
 
     def probes(self) -> dict[str, Probe[Any, Any]]:
         """Returns the probes that the selected laws need, by name."""
@@ -73,14 +77,15 @@ class Order(BaseModel):
         )
 
 
-class Loaded(BaseModel):
-    """What a worker learned by loading the adapter."""
+class LoadedAdapter(BaseModel):
+    """What a worker has learned by loading the adapter, which the supervisor itself never imports."""
 
     error: Plain | None = None
     name: str = ""
     contracts: list[str] = Field(default_factory=list)
     packages: list[str] = Field(default_factory=list)
     roots: list[tuple[Path, Path]] = Field(default_factory=list)
+    """Each folder of the trainer's code, with the folder relative to which reports name its files."""
     package_paths: list[Path] = Field(default_factory=list)
     source: Path | None = None
     forced_off: list[str] = Field(default_factory=list)
@@ -88,7 +93,7 @@ class Loaded(BaseModel):
     stand_ins: list[str] = Field(default_factory=list)
 
 
-class _Reading(NamedTuple):
+class _ParsedFile(NamedTuple):
     data: bytes
     entry: Any
 
@@ -97,26 +102,26 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.heartbeat = folder / "heartbeat"
-        self._last_read: dict[Path, _Reading] = {}
+        self._last_read: dict[Path, _ParsedFile] = {}
 
     def _read(self, file: Path, model: type[Entry]) -> Entry | None:
-        """The supervisor asks many times a second, so a file is parsed only when it has changed."""
+        """Reads an entry. The supervisor polls many times a second, so a file is parsed only when it has changed."""
         try:
             data = file.read_bytes()
         except FileNotFoundError:
             return None
-        reading = self._last_read.get(file)
-        if reading is None or reading.data != data:
-            reading = _Reading(data, model.model_validate_json(data))
-            self._last_read[file] = reading
-        entry: Entry = reading.entry
+        parsed = self._last_read.get(file)
+        if parsed is None or parsed.data != data:
+            parsed = _ParsedFile(data, model.model_validate_json(data))
+            self._last_read[file] = parsed
+        entry: Entry = parsed.entry
         return entry
 
     def _file(self, probe: str, suffix: str) -> Path:
         return self.folder / (probe.replace("/", ".") + suffix)
 
     def traceback_file(self, probe: str) -> Path:
-        """Where faulthandler writes if the worker hangs or crashes."""
+        """Returns the file to which faulthandler writes if the worker hangs or crashes."""
         return self._file(probe, ".traceback")
 
     def claim(self, probe: str) -> bool:
@@ -133,11 +138,11 @@ class Journal:
     def order(self) -> Order:
         return Order.model_validate_json((self.folder / "order.json").read_bytes())
 
-    def write_loaded(self, loaded: Loaded) -> None:
+    def write_loaded(self, loaded: LoadedAdapter) -> None:
         write_text(self.folder / "loaded.json", loaded.model_dump_json())
 
-    def loaded(self) -> Loaded | None:
-        return self._read(self.folder / "loaded.json", Loaded)
+    def loaded(self) -> LoadedAdapter | None:
+        return self._read(self.folder / "loaded.json", LoadedAdapter)
 
     def write_sweep(self, sweep: Sweep) -> None:
         write_text(self._file(sweep.probe, ".json"), sweep.model_dump_json())

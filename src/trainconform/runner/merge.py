@@ -1,4 +1,4 @@
-"""Merges the reports of one trainer's stages into one."""
+"""Merges the reports of one trainer's CI stages into a single report with one verdict."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,24 +23,28 @@ _GRAVEST_FIRST: list[Outcome] = [
 
 
 def _identity(report: Report) -> dict[str, Any]:
+    """Returns what must agree between reports that are merged. A value of None agrees with anything."""
     trainer = report.trainer
-    known = {"trainer": trainer.name, "version": trainer.version, "commit": trainer.commit or "none"}
-    known |= {"code hash": trainer.code_hash, "adapter hash": report.adapter.hash}
-    known["commit of --since"] = report.since.commit if report.since else None
-    return known | {f"{contract} policy": policies for contract, policies in report.policies.items()}
+    identity = {"trainer": trainer.name, "version": trainer.version, "commit": trainer.commit or "none"}
+    identity |= {"code hash": trainer.code_hash, "adapter hash": report.adapter.hash}
+    identity["commit of --since"] = report.since.commit if report.since else None
+    return identity | {f"{contract} policy": policies for contract, policies in report.policies.items()}
 
 
 def _require_one_trainer(reports: Mapping[Path, Report]) -> None:
-    seen: dict[str, tuple[Path, Any]] = {}
+    first_seen: dict[str, tuple[Path, Any]] = {}
     for path, report in reports.items():
-        for what, value in _identity(report).items():
-            if value is not None and seen.setdefault(what, (path, value))[1] != value:
-                other, theirs = seen[what]
-                raise UsageError(f"{other} and {path} cannot be merged: their {what} differs ({theirs} and {value})")
+        for name, value in _identity(report).items():
+            if value is None:
+                continue
+            first_path, first_value = first_seen.setdefault(name, (path, value))
+            if value != first_value:
+                difference = f"their {name} differs ({first_value} and {value})"
+                raise UsageError(f"{first_path} and {path} cannot be merged: {difference}")
 
 
 def _checks(reports: list[Report]) -> list[Check]:
-    """For each law and device the gravest outcome. A law that ran anywhere is no longer left out."""
+    """Keeps the gravest check for each law and device. A law that ran in any stage counts as selected."""
     by_law: dict[str, list[Check]] = {}
     for check in (check for report in reports for check in report.checks):
         by_law.setdefault(check.id, []).append(check)
@@ -54,7 +58,7 @@ def _checks(reports: list[Report]) -> list[Check]:
 
 
 def _launches(reports: list[Report]) -> list[LaunchResult]:
-    """For each launch and device the gravest outcome."""
+    """Keeps the gravest result for each launch and device."""
     launches = [launch for report in reports for launch in report.launches]
     merged: dict[tuple[str, str, str], LaunchResult] = {}
     for launch in sorted(launches, key=lambda launch: _GRAVEST_FIRST.index(launch.outcome)):
@@ -66,15 +70,15 @@ def _launches(reports: list[Report]) -> list[LaunchResult]:
 
 
 def _since(reports: list[Report]) -> Since | None:
-    """A line has run if it ran in any stage, and is in use if it was in any."""
+    """Merges the changed lines. A line has run if it ran in any stage, and never ran only if all stages say so."""
     parts = [report.since for report in reports if report.since]
     files: dict[str, ChangedFile] = {}
-    for changed in (own for part in parts for own in part.files):
+    for changed in (changed for part in parts for changed in part.files):
         kept = files.setdefault(changed.file, changed.model_copy(deep=True))
         if [line.text for line in kept.lines] != [line.text for line in changed.lines]:
             raise UsageError(f"the reports cannot be merged: they saw different changes to {changed.file}")
-        for line, other in zip(kept.lines, changed.lines, strict=True):
-            line.ran = max(line.ran, other.ran, key=[False, None, True].index)
+        for line, same_line in zip(kept.lines, changed.lines, strict=True):
+            line.ran = max(line.ran, same_line.ran, key=[False, None, True].index)
     if not parts:
         return None
     untraced = sorted({name for part in parts for name in part.untraced} - set(files))
@@ -91,13 +95,17 @@ def merge(by_path: Mapping[Path, Report]) -> Report:
     merged = max(reports, key=lambda report: report.trainer.code_hash is not None).model_copy()
     merged.checks = _checks(reports)
     merged.launches = _launches(reports)
-    merged.since, merged.stage, merged.displaced = _since(reports), None, None
+    merged.since = _since(reports)
+    merged.stage = None
+    merged.displaced = None
     merged.strict = any(report.strict for report in reports)
     merged.effort = min((report.effort for report in reports), key=get_args(Effort).index)
     merged.created = max(report.created for report in reports)
     merged.seconds = min(sum(report.seconds for report in reports), 1e9)
-    merged.other_seeds = sorted({seed for r in reports for seed in (r.seed, *r.other_seeds)} - {merged.seed})
-    merged.policies = {contract: own for report in reports for contract, own in report.policies.items()}
+    merged.other_seeds = sorted(
+        {seed for report in reports for seed in (report.seed, *report.other_seeds)} - {merged.seed}
+    )
+    merged.policies = {contract: modes for report in reports for contract, modes in report.policies.items()}
     for name in ("scenarios", "coverage", "stand_ins", "shims", "moved", "forced_off"):
         setattr(merged, name, _unique([item for report in reports for item in getattr(report, name)]))
     merged.functions = {

@@ -1,4 +1,8 @@
-"""The report folder."""
+"""Writes the report folder.
+
+An earlier report there must never pass for this run's, its unanswered failures must not be lost, and the user's own
+files must not be overwritten.
+"""
 
 import fcntl
 import os
@@ -21,8 +25,8 @@ from trainconform.runner.files import read_report, write_text
 _STALE = ".stale"
 
 
-def _own_files(folder: Path) -> Iterator[Path]:
-    """The names that a run writes. Anything else in the folder is the user's, and so may a file of such a name be."""
+def _report_files(folder: Path) -> Iterator[Path]:
+    """Yields every path that a run may write. Anything else in the folder is the user's."""
     yield from (folder / name for name in ("report.json", "report.html", "junit.xml"))
     yield from (folder / "cases" / f"{law}{device}.json" for law in all_laws() for device in ("", ".cuda"))
 
@@ -51,10 +55,15 @@ def _stale(file: Path) -> Path:
 
 
 def _in_the_way(folder: Path) -> list[Path]:
-    """The user's files that a run would replace or remove."""
-    taken = [(path, file.name) for file in _own_files(folder) for path in (file, _stale(file)) if os.path.lexists(path)]
-    folders = [path for path in (folder / "cases", folder / "earlier") if os.path.lexists(path) and not path.is_dir()]
-    return [path for path, name in taken if not is_ours(path, name)] + folders
+    """Returns the user's files that a run would replace or remove."""
+    foreign = [
+        path
+        for file in _report_files(folder)
+        for path in (file, _stale(file))
+        if os.path.lexists(path) and not is_ours(path, file.name)
+    ]
+    subfolders = (folder / "cases", folder / "earlier")
+    return foreign + [path for path in subfolders if os.path.lexists(path) and not path.is_dir()]
 
 
 def _refuse_foreign_files(folder: Path) -> None:
@@ -66,12 +75,12 @@ def _refuse_foreign_files(folder: Path) -> None:
 
 
 def _make_stale(folder: Path) -> None:
-    for file in filter(Path.is_file, _own_files(folder)):
+    for file in filter(Path.is_file, _report_files(folder)):
         file.replace(_stale(file))
 
 
 def set_aside(folder: Path) -> None:
-    """Rename an earlier report, so that it cannot pass for this run's even if this one never writes.
+    """Renames an earlier report, so that it cannot pass for this run's even if this run never writes one.
 
     A folder in which the user's files are in the way is left as it is, and `claimed` will refuse it.
     """
@@ -85,7 +94,7 @@ def set_aside(folder: Path) -> None:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """The folder exists, holds no report, and is this run's alone."""
+    """Creates the folder, sets any earlier report aside, and locks other runs out for the length of the block."""
     with ExitStack() as stack:
         try:
             is_new = not folder.exists()
@@ -105,22 +114,23 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def _keep_unanswered_failures(folder: Path, report: Report) -> None:
+    """Moves the previous report into `earlier/` if it has failures about which the new one says nothing."""
     try:
         earlier = read_report(_stale(folder / "report.json"))
     except UsageError:
         return
     if unanswered := failures_left_open(earlier, report):
         (folder / "earlier").mkdir(exist_ok=True)
-        home = Path(tempfile.mkdtemp(prefix=re.sub(r"\D", "", earlier.created)[:14] + "-", dir=folder / "earlier"))
-        home.chmod(0o755)
-        (home / "cases").mkdir()
-        for file in (file for file in _own_files(folder) if _stale(file).is_file()):
-            _stale(file).replace(home / file.relative_to(folder))
-        report.displaced = Displaced(folder=str(home), failures=unanswered)
+        archive = Path(tempfile.mkdtemp(prefix=re.sub(r"\D", "", earlier.created)[:14] + "-", dir=folder / "earlier"))
+        archive.chmod(0o755)
+        (archive / "cases").mkdir()
+        for file in (file for file in _report_files(folder) if _stale(file).is_file()):
+            _stale(file).replace(archive / file.relative_to(folder))
+        report.displaced = Displaced(folder=str(archive), failures=unanswered)
 
 
 def write(folder: Path, report: Report, cases: Mapping[str, SavedCase]) -> None:
-    """`report.json` comes last: where it stands, the rest is whole."""
+    """Writes all files of a report. `report.json` comes last, so that if it exists, the others are complete."""
     for check in report.checks:
         if check.case_file:
             path = str(folder / check.case_file)
@@ -133,7 +143,7 @@ def write(folder: Path, report: Report, cases: Mapping[str, SavedCase]) -> None:
         files["report.json"] = report.model_dump_json(by_alias=True, indent=1)
         for name, text in files.items():
             write_text(folder / name, text + "\n")
-        for file in _own_files(folder):
+        for file in _report_files(folder):
             _stale(file).unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(folder, error) from None

@@ -1,4 +1,7 @@
-"""A fork's settings: `trainconform.toml`, or `[tool.trainconform]` in `pyproject.toml`."""
+"""Finds, loads and validates a project's settings: `trainconform.toml`, or `[tool.trainconform]` in `pyproject.toml`.
+
+A mistake is reported with its file, line and key.
+"""
 
 import os
 import re
@@ -14,8 +17,8 @@ from trainconform.contract.errors import UsageError, unknown
 from trainconform.contract.job import JobSettings
 from trainconform.contract.policies import CONTRACTS
 from trainconform.contract.scenario import Scenario, Section
+from trainconform.fixtures.sweeps.outcome import KnownFailure
 from trainconform.fixtures.sweeps.pins import PIN
-from trainconform.fixtures.sweeps.results import Known
 from trainconform.reports.model import Device, Effort
 from trainconform.runner.files import read_text
 from trainconform.runner.known import known_key
@@ -26,12 +29,12 @@ else:
     import tomli as tomllib
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
-_BY_SHAPE = ("[text]", "[table]")
+_TEXT_TAG, _TABLE_TAG = "[text]", "[table]"
 
 
 class StageSettings(Section):
     select: list[str] = Field(default_factory=list)
-    """Contracts or law ids. All, if empty."""
+    """The contracts or law ids to run. If it is empty, all are."""
     device: Device = "cpu"
     effort: Effort | None = None
     labels: list[Name] = Field(default_factory=list)
@@ -45,10 +48,10 @@ class Pinned(Section):
     findings: list[Annotated[str, Field(pattern=PIN)]] = Field(min_length=1)
 
 
-# Told apart by their shape, so that a mistake in a table is not reported as a missing text.
-KnownFailure = Annotated[
-    Annotated[str, Tag(_BY_SHAPE[0])] | Annotated[Pinned, Tag(_BY_SHAPE[1])],
-    Discriminator(lambda value: _BY_SHAPE[isinstance(value, dict | Pinned)]),
+# The value's shape chooses the type, so that a mistake in a table is not reported as a missing text.
+_ReasonOrPinned = Annotated[
+    Annotated[str, Tag(_TEXT_TAG)] | Annotated[Pinned, Tag(_TABLE_TAG)],
+    Discriminator(lambda value: _TABLE_TAG if isinstance(value, dict | Pinned) else _TEXT_TAG),
 ]
 
 
@@ -59,7 +62,7 @@ class Settings(Section):
     stand_ins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
     drop_warning: float = Field(default=0.1, ge=0, le=1)
     policies: dict[str, Any] = Field(default_factory=dict)
-    known_failures: dict[str, KnownFailure] = Field(default_factory=dict)
+    known_failures: dict[str, _ReasonOrPinned] = Field(default_factory=dict)
     launches: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list, max_length=256)
     scenarios: list[Scenario] = Field(default_factory=list, max_length=256)
     stages: dict[Name, StageSettings] = Field(default_factory=dict)
@@ -71,10 +74,10 @@ class Settings(Section):
         """TOML reads `split.equal = …` as nested tables and `"split.equal" = …` as one key. Both will do."""
         return dict(_dotted(value)) if isinstance(value, dict) else value
 
-    def known(self) -> dict[str, Known]:
+    def known(self) -> dict[str, KnownFailure]:
         return {
-            key: Known(own) if isinstance(own, str) else Known(own.reason, own.findings)
-            for key, own in self.known_failures.items()
+            key: KnownFailure(entry) if isinstance(entry, str) else KnownFailure(entry.reason, entry.findings)
+            for key, entry in self.known_failures.items()
         }
 
 
@@ -87,6 +90,7 @@ _SECTIONS: dict[str, type[Section]] = {
 
 
 def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Flattens nested tables into dotted keys. A table with the fields of `Pinned` is a value, and stays whole."""
     for key, value in table.items():
         if isinstance(value, dict) and not value.keys() & Pinned.model_fields:
             yield from _dotted(value, f"{prefix}{key}.")
@@ -95,7 +99,7 @@ def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def checked_policy(key: str, value: object) -> tuple[str, object]:
-    """Validate CONTRACT.POLICY or CONTRACT.MODE.POLICY, and give it with the policy's own spelling."""
+    """Validates a value for CONTRACT.POLICY or CONTRACT.MODE.POLICY, and returns both in their canonical form."""
     contract, *middle = key.split(".")
     if contract not in CONTRACTS:
         raise UsageError(unknown("contract", contract, CONTRACTS))
@@ -114,12 +118,13 @@ def checked_policy(key: str, value: object) -> tuple[str, object]:
 
 class SettingsFile:
     def __init__(self, path: Path) -> None:
-        self.path, self._text = path, read_text(path)
+        self.path = path
+        self._text = read_text(path)
 
     def table(self) -> Any:
-        """None where a pyproject.toml has no table of ours."""
-        shared = self.path.name == "pyproject.toml"
-        if shared and "trainconform" not in self._text:
+        """Returns the raw settings, or None for a pyproject.toml that has none."""
+        is_pyproject = self.path.name == "pyproject.toml"
+        if is_pyproject and "trainconform" not in self._text:
             return None
         try:
             data = tomllib.loads(self._text)
@@ -127,13 +132,13 @@ class SettingsFile:
             raise UsageError(f"{self.path} is not valid TOML: {error}") from None
         tools = data.get("tool")
         nested = tools.get("trainconform") if isinstance(tools, dict) else None
-        return nested if shared or (nested is not None and len(data) == 1) else data
+        return nested if is_pyproject or (nested is not None and len(data) == 1) else data
 
     def load(self) -> Settings:
         try:
             settings = Settings.model_validate(self.table())
         except ValidationError as error:
-            # A mistyped key also leaves the right one missing, and is the one to tell.
+            # A mistyped key also leaves the right one missing, and the mistyped one is reported.
             problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             raise self._explain(problem) from None
         except RecursionError:
@@ -159,20 +164,20 @@ class SettingsFile:
         return settings
 
     def _existing_file(self, name: str, key: tuple[str, ...]) -> str:
-        if not os.path.isfile(place := self.path.parent / os.path.expanduser(name)):  # noqa: PTH111, PTH113
-            raise self.error(key, f"there is no file {place}")
-        return str(place.resolve())
+        if not os.path.isfile(file := self.path.parent / os.path.expanduser(name)):  # noqa: PTH111, PTH113
+            raise self.error(key, f"there is no file {file}")
+        return str(file.resolve())
 
     def _locate_files(self, job: JobSettings) -> None:
-        """Paths count from the settings file. A checkpoint that is no folder there is a name on the hub."""
+        """Makes the job's paths absolute, from the settings file. A checkpoint that is no folder is a hub name."""
         job.data.update({name: self._existing_file(file, ("job", "data")) for name, file in job.data.items()})
         job.family = job.family and self._existing_file(job.family, ("job", "family"))
-        for name, other in job.checkpoint.items():
-            if os.path.isdir(place := self.path.parent / os.path.expanduser(other)):  # noqa: PTH111, PTH112
-                job.checkpoint[name] = str(place.resolve())
+        for name, replacement in job.checkpoint.items():
+            if os.path.isdir(folder := self.path.parent / os.path.expanduser(replacement)):  # noqa: PTH111, PTH112
+                job.checkpoint[name] = str(folder.resolve())
 
     def _explain(self, problem: Any) -> UsageError:
-        place = tuple(part for part in problem["loc"] if part not in ("[key]", *_BY_SHAPE))
+        place = tuple(part for part in problem["loc"] if part not in ("[key]", _TEXT_TAG, _TABLE_TAG))
         if problem["type"] == "extra_forbidden":
             section = Settings if len(place) == 1 else _SECTIONS[str(place[0])]
             keys = [name.replace("_", "-") for name in section.model_fields]
@@ -184,16 +189,22 @@ class SettingsFile:
         return UsageError(f"{self.path}:{self._line_of(place)}: {dotted or 'settings'}: {message}")
 
     def _line_of(self, place: tuple[str | int, ...]) -> int:
-        """tomllib keeps no positions, so each part of the key is looked for after the one before."""
+        """Guesses a key's line. tomllib keeps no positions, so each part is searched for after the one before."""
         text = re.sub(r"(?m)^\s*#.*", lambda comment: "\n" * comment[0].count("\n"), self._text)
-        position, last = 0, ""
+        position = 0
+        word = ""
         for part in ("trainconform", *place) if "tool.trainconform" in text else place:
-            word, skip = (last, part) if isinstance(part, int) else (part, 0)
+            # An index stands for that occurrence of the previous word, as with repeated [[scenarios]] headings.
+            occurrence = 0
+            if isinstance(part, int):
+                occurrence = part
+            else:
+                word = part
             if word not in text:
                 word = word.replace("-", "_")
-            found = list(re.finditer(rf"(?<![\w-]){re.escape(word)}(?![\w-])", text[position:]))
-            position += found[skip].start() if skip < len(found) else 0
-            last = word
+            matches = list(re.finditer(rf"(?<![\w-]){re.escape(word)}(?![\w-])", text[position:]))
+            if occurrence < len(matches):
+                position += matches[occurrence].start()
         return text.count("\n", 0, position) + 1
 
 
@@ -201,18 +212,20 @@ def settings_in(folder: Path) -> SettingsFile | None:
     files = [
         SettingsFile(path) for name in ("trainconform.toml", "pyproject.toml") if (path := folder / name).is_file()
     ]
-    found = [file for file in files if file.table() is not None]
-    if len(found) > 1:
-        raise UsageError(f"both {found[0].path} and {found[1].path} hold settings; keep them in one")
-    return found[0] if found else None
+    with_settings = [file for file in files if file.table() is not None]
+    if len(with_settings) > 1:
+        raise UsageError(f"both {with_settings[0].path} and {with_settings[1].path} hold settings; keep them in one")
+    return with_settings[0] if with_settings else None
 
 
 def settings_above(start: Path) -> SettingsFile | None:
-    """In this folder, or in the nearest above it within its repository."""
+    """Returns the settings in this folder, or in the nearest folder above it within its repository."""
     folders = [start, *start.parents]
-    top = next((at for at, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    top = next((index for index, folder in enumerate(folders) if (folder / ".git").exists()), 0)
     return next(filter(None, map(settings_in, folders[: top + 1])), None)
 
 
 def find_settings(source: Path | None) -> SettingsFile | None:
-    return settings_above(Path.cwd()) if source is None else settings_in(source) or settings_in(Path.cwd())
+    if source is None:
+        return settings_above(Path.cwd())
+    return settings_in(source) or settings_in(Path.cwd())

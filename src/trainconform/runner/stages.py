@@ -1,4 +1,4 @@
-"""CI stages, and which laws a command line selects."""
+"""Defines the CI stages, each a set of laws that runs as one job, and resolves the names that --select takes."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -25,18 +25,21 @@ class Stage:
     declared_seconds: int | None = None
 
     def seconds(self, contracts: Collection[str] = CONTRACTS) -> int:
-        """A rough estimate, on one core, for a trainer that claims `contracts`."""
+        """Estimates the stage's time on one core, for a trainer that claims `contracts`."""
         probes = {probe for law in self.laws if law.contract in contracts for probe in law.probes}
         estimate = _START_SECONDS + _EFFORT_FACTOR[self.effort] * sum(probe.seconds for probe in probes)
         return self.declared_seconds or math.ceil(estimate)
 
 
 def home_stage(law: Law, device: Device) -> str:
-    return "stage-c-cuda" if device == "cuda" else "stage-b-cpu" if law.uses_model else "stage-a-cpu"
+    """Returns the built-in stage that runs a law on this device."""
+    if device == "cuda":
+        return "stage-c-cuda"
+    return "stage-b-cpu" if law.uses_model else "stage-a-cpu"
 
 
 def select(names: Iterable[str]) -> tuple[Law, ...]:
-    """The laws that these contracts and ids name."""
+    """Returns the laws that these contracts and ids name."""
     laws, wanted = all_laws(), list(names)
     for name in wanted:
         if name not in laws and name not in CONTRACTS:
@@ -45,19 +48,20 @@ def select(names: Iterable[str]) -> tuple[Law, ...]:
 
 
 def stages(settings: Settings) -> dict[str, Stage]:
+    """Returns the built-in stages and those of the settings, by name."""
     laws = tuple(all_laws().values())
     with_model = tuple(law for law in laws if law.uses_model)
-    known = [
+    all_stages = [
         Stage("stage-a-cpu", tuple(law for law in laws if not law.uses_model), "cpu", ("no-model",)),
         Stage("stage-b-cpu", with_model, "cpu", ("model", "ranks")),
         Stage("stage-c-cuda", with_model, "cuda", ("model", "ranks", "gpu")),
     ]
-    for name, own in settings.stages.items():
-        if any(stage.name == name for stage in known):
+    for name, custom in settings.stages.items():
+        if any(stage.name == name for stage in all_stages):
             raise UsageError(f"the settings define the stage {name}, which is built in; choose another name")
         try:
-            chosen = select(own.select) if own.select else laws
+            chosen = select(custom.select) if custom.select else laws
         except UsageError as error:
             raise UsageError(f"stages.{name}.select: {error}") from None
-        known.append(Stage(name, chosen, own.device, tuple(own.labels), own.effort, own.seconds))
-    return {stage.name: stage for stage in known}
+        all_stages.append(Stage(name, chosen, custom.device, tuple(custom.labels), custom.effort, custom.seconds))
+    return {stage.name: stage for stage in all_stages}

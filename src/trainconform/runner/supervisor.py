@@ -1,4 +1,4 @@
-"""Runs the checks in child processes, and outlives whatever the trainer does to them."""
+"""Runs the probes in worker processes, so that a trainer which hangs, crashes or exits still gets a report."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from trainconform.fixtures.sweeps.probe import Probe
 from trainconform.fixtures.sweeps.results import NOT_YET_JUDGED, Sweep
 from trainconform.fixtures.sweeps.scenarios import TOO_SLOW
 from trainconform.runner.janitor import clearing_away
-from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
+from trainconform.runner.journal import ORDER_VARIABLE, Journal, LoadedAdapter, Order
 from trainconform.runner.watchdog import HUNG, LOADING, ending_hung_workers
 
 _SILENCE_ALLOWED = 180.0
@@ -57,7 +57,7 @@ def _environment(journal: Journal, order: Order) -> dict[str, str]:
 
 @contextlib.contextmanager
 def child(journal: Journal, order: Order, arguments: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
-    """A Python in its own process group and a scratch folder. Nothing of that group outlives the block."""
+    """Starts Python in its own process group, in the journal's folder. Nothing of that group outlives the block."""
     with (journal.folder / "output.log").open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, *arguments],
@@ -79,29 +79,30 @@ def child(journal: Journal, order: Order, arguments: Sequence[str]) -> Iterator[
 
 @contextlib.contextmanager
 def new_journal(order: Order) -> Iterator[Journal]:
-    """Neither its folder nor any process that was started with it outlives the block."""
+    """Creates a journal. Neither its folder nor any process that was started with it outlives the block."""
     with scratch_for_a_run() as folder, clearing_away(ORDER_VARIABLE, Path(folder)):
         journal = Journal(Path(folder))
         journal.write_order(order)
         yield journal
 
 
-def load_in_child(order: Order) -> Loaded:
-    """What the adapter claims, learned without running its code in this process."""
-    script = "from trainconform.runner.worker import examination; examination()"
+def load_in_child(order: Order) -> LoadedAdapter:
+    """Loads the adapter in a child process, and returns what it claims."""
+    script = "from trainconform.runner.worker import load_trainer; load_trainer()"
     with new_journal(order) as journal:
         with child(journal, order, ["-c", script]) as process:
             process.wait()
-        return journal.loaded() or Loaded(error="the adapter hung or ended the process while it was loading")
+        return journal.loaded() or LoadedAdapter(error="the adapter hung or ended the process while it was loading")
 
 
 class Supervisor:
     def __init__(self, order: Order, journal: Journal) -> None:
-        self._order, self._journal = order, journal
+        self._order = order
+        self._journal = journal
         self._probes = list(order.probes().values())
 
-    def owed(self) -> list[Probe[Any, Any]]:
-        """The probes that should run, as far as is known."""
+    def expected_probes(self) -> list[Probe[Any, Any]]:
+        """Returns the probes that should run. Until the adapter has loaded, those are all the selected ones."""
         loaded = self._journal.loaded()
         if loaded is None:
             return list(self._probes)
@@ -117,31 +118,33 @@ class Supervisor:
         return sweep is not None and sweep.finished
 
     def _unfinished(self) -> list[Probe[Any, Any]]:
-        return [probe for probe in self.owed() if not self._has_finished(probe)]
+        return [probe for probe in self.expected_probes() if not self._has_finished(probe)]
 
     def progress(self) -> str:
         """Says in a few words which contracts are being checked, and how far the run has come."""
-        unfinished, owed = self._unfinished(), self.owed()
+        unfinished, expected = self._unfinished(), self.expected_probes()
         sweeps = [sweep for probe in unfinished if (sweep := self._journal.sweep(probe.name))]
         contracts = ", ".join(dict.fromkeys(sweep.probe.partition("/")[0] for sweep in sweeps))
-        doing = f"checking {contracts}" if contracts else "importing libraries"
-        counts = [f"{len(owed) - len(unfinished)} of {len(owed)} parts done"] if len(owed) > 1 else []
+        activity = f"checking {contracts}" if contracts else "importing libraries"
+        counts = [f"{len(expected) - len(unfinished)} of {len(expected)} parts done"] if len(expected) > 1 else []
         launches = [launch for sweep in sweeps for launch in sweep.launches if launch.outcome != "not-selected"]
         if len(launches) > 1:
             counts.append(f"{sum(launch.reason != NOT_YET_JUDGED for launch in launches)} of {len(launches)} launches")
-        return ", ".join([doing, *counts])
+        return ", ".join([activity, *counts])
 
     def _work_remains(self) -> bool:
         return self._journal.loaded() is None or bool(self._unfinished())
 
     def run(self, on_progress: Callable[[], None]) -> None:
-        """If workers die, new ones are started for the probes that had not begun."""
+        """Runs all probes. If workers die, new ones are started for the probes that had not begun."""
         journal = self._journal
         while self._work_remains():
             unfinished_before = len(self._unfinished())
             self._run_workers(on_progress)
             if journal.loaded() is None:
-                journal.write_loaded(Loaded(error=f"the adapter did not load: {self._why_worker_ended(LOADING)}"))
+                journal.write_loaded(
+                    LoadedAdapter(error=f"the adapter did not load: {self._why_worker_ended(LOADING)}")
+                )
             self._fail_interrupted_sweeps()
             if len(self._unfinished()) == unfinished_before:
                 self.give_up(f"the checks did not start: {self._why_worker_ended(LOADING)}")
@@ -157,14 +160,15 @@ class Supervisor:
             while process.poll() is None and self._work_remains():
                 beat = journal.heartbeat.stat().st_mtime_ns
                 if silence is None or beat != last_beat:
-                    last_beat, silence = beat, Countdown(self._order.timeout + _SILENCE_ALLOWED, process.pid)
+                    last_beat = beat
+                    silence = Countdown(self._order.timeout + _SILENCE_ALLOWED, process.pid)
                 if silence.has_run_out():
                     break
                 on_progress()
                 time.sleep(_POLL_SECONDS)
 
     def _fail_interrupted_sweeps(self) -> None:
-        """Those whose worker died, and those that would only call the same methods again."""
+        """Ends with an error each probe whose worker died, and each that would only call the same methods again."""
         interrupted = [probe for probe in self._unfinished() if self._has_begun(probe)]
         for dead in interrupted:
             why = self._why_worker_ended(dead.name)
@@ -174,8 +178,9 @@ class Supervisor:
                     self._finish_with_error(probe, why)
 
     def give_up(self, why: str) -> None:
+        """Ends every unfinished probe with this error."""
         if self._journal.loaded() is None:
-            self._journal.write_loaded(Loaded(error=why))
+            self._journal.write_loaded(LoadedAdapter(error=why))
         for probe in self._unfinished():
             self._finish_with_error(probe, why)
 
@@ -183,7 +188,9 @@ class Supervisor:
         sweep = self._journal.sweep(probe.name) or Sweep(probe=probe.name, device="cpu")
         if sweep.scenarios and sweep.scenarios[-1].would == TOO_SLOW:
             why += f"; the last scenario that was begun is {sweep.scenarios[-1].name!r}"
-        sweep.error, sweep.moved, sweep.finished = why, None, True
+        sweep.error = why
+        sweep.moved = None
+        sweep.finished = True
         self._journal.write_sweep(sweep)
 
     def _why_worker_ended(self, name: str) -> str:
@@ -191,10 +198,11 @@ class Supervisor:
         if not file.exists():
             end_of_log = (self._journal.folder / "output.log").read_text(errors="replace")[-600:]
             return f"the worker ended with: {end_of_log}"
-        text, loaded = file.read_text(errors="replace"), self._journal.loaded()
-        at = TrainerCode(loaded.roots if loaded else [], []).place_in_dump(text)
+        text = file.read_text(errors="replace")
+        loaded = self._journal.loaded()
+        at_line = TrainerCode(loaded.roots if loaded else [], []).place_in_dump(text)
         if text.startswith(HUNG):
-            return f"the trainer hung{at}: no answer within {self._order.timeout:g} s (see --timeout)"
+            return f"the trainer hung{at_line}: no answer within {self._order.timeout:g} s (see --timeout)"
         if crash := re.match(r"Fatal Python error: (.+)", text):
-            return f"the trainer crashed its process{at}: {crash[1]}"
+            return f"the trainer crashed its process{at_line}: {crash[1]}"
         return "the process ended without an answer: the trainer called os._exit, or was killed"

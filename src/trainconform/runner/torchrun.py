@@ -1,4 +1,4 @@
-"""A run under torchrun: rank 0 certifies and reports, and the others lend their ranks to the ranks checks."""
+"""Lets torchrun start the suite. Rank 0 runs the checks and reports, and the others serve as its FSDP ranks."""
 
 import os
 import time
@@ -12,11 +12,12 @@ from trainconform.runner.journal import ORDER_VARIABLE, Journal, Order
 from trainconform.runner.supervisor import child, new_journal
 
 _NO_ANSWER = 3
-_FAREWELL_SECONDS = 10
+_WRONG_USAGE = 2
+_SECONDS_TO_SHARE_THE_STATUS = 10
 
 
 def _stores(variables: Mapping[str, str]) -> tuple[Any, Any]:
-    """The server, which must stay referenced where this process is the one to keep it, and our client."""
+    """Returns the rendezvous store, which this process may host and so must keep alive, and the suite's client."""
     import torch.distributed as dist
 
     from trainconform.fixtures.ranks.rank import torchrun_store
@@ -25,8 +26,8 @@ def _stores(variables: Mapping[str, str]) -> tuple[Any, Any]:
 
 
 def _wait_until_all_know(store: Any, variables: Mapping[str, str]) -> None:
-    """torchrun kills the other ranks, and closes the store, as soon as one exits with a failure."""
-    deadline = time.monotonic() + _FAREWELL_SECONDS
+    """Waits until every rank has read the exit status, since torchrun kills them all when one exits with failure."""
+    deadline = time.monotonic() + _SECONDS_TO_SHARE_THE_STATUS
     with suppress(RuntimeError):
         store.add("told", 1)
         while store.add("told", 0) < int(variables["WORLD_SIZE"]) and time.monotonic() < deadline:
@@ -34,8 +35,9 @@ def _wait_until_all_know(store: Any, variables: Mapping[str, str]) -> None:
 
 
 def lead(variables: Mapping[str, str], certify: Callable[[], int]) -> int:
+    """Calls `certify` on rank 0, and shares its exit status with the other ranks."""
     _server, store = _stores(variables)
-    status = 2
+    status = _WRONG_USAGE
     try:
         status = certify()
     finally:
@@ -45,7 +47,7 @@ def lead(variables: Mapping[str, str], certify: Callable[[], int]) -> int:
 
 
 def follow(variables: Mapping[str, str], order: Order) -> int:
-    """Ends with rank 0's exit status, once the report is written."""
+    """Serves as one of the other ranks until the report is written, and returns rank 0's exit status."""
     _server, store = _stores(variables)
     with new_journal(order) as journal:
         try:
@@ -72,7 +74,7 @@ def _serve_as_rank() -> None:
     with examination.hosting(FSDP, order.device):
         for attempt in range(ATTEMPTS):
             meeting = Meeting(int(order.torchrun["WORLD_SIZE"]), order.device, torchrun=order.torchrun, attempt=attempt)
-            # It serves until rank 0 is gone, which may be started once more.
+            # `serve` raises when rank 0 is gone. After a crash rank 0 is started again, so this waits for it anew.
             with suppress(RuntimeError):
                 serve(examination.host, meeting, int(order.torchrun["RANK"]), None)
             dist.destroy_process_group()

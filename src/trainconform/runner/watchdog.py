@@ -33,11 +33,13 @@ _GRACE = 2.0
 _SECONDS_BETWEEN_ANNOUNCEMENTS = 0.5
 _SECONDS_FOR_A_TRACEBACK = 2.0
 _POLL_SECONDS = 0.2
-# It ends a process by default, and trainers have no use for it.
-_LAST_WORDS = signal.SIGVTALRM
+# This signal makes a worker dump its traceback and die. Trainers have no use for it.
+_DUMP_AND_DIE = signal.SIGVTALRM
 
 
 class _Call(BaseModel, frozen=True):
+    """A worker's announcement that it has begun a call of the trainer, and how long that may take."""
+
     pid: int
     began: float
     seconds: float
@@ -45,35 +47,39 @@ class _Call(BaseModel, frozen=True):
 
 
 class Announcer(Watcher):
-    """In the worker."""
+    """Runs in the worker, and writes each call and each result into the journal, where the supervisor reads them."""
 
     def __init__(self, journal: Journal, timeout: float) -> None:
-        self._journal, self._timeout = journal, timeout
+        self._journal = journal
+        self._timeout = timeout
         self._traceback: TextIO | None = None
         self._watching = ""
         self._call: _Call | None = None
 
     @property
     def _announcement(self) -> Path:
-        """Each forked worker has a file of its own."""
+        """The file that holds this worker's current call. Each forked worker has its own."""
         return self._journal.folder / f"{os.getpid()}.call"
 
     def watch(self, name: str) -> None:
-        """From now on a hang or a crash is put down to `name`. No time is kept until the next call."""
+        """Attributes any later hang or crash to `name`. No time is kept until the next call."""
         self._announcement.unlink(missing_ok=True)
-        previous, self._traceback = self._traceback, self._journal.traceback_file(name).open("a")
+        previous = self._traceback
+        self._traceback = self._journal.traceback_file(name).open("a")
         faulthandler.enable(self._traceback)
-        faulthandler.register(_LAST_WORDS, self._traceback, chain=True)
+        faulthandler.register(_DUMP_AND_DIE, self._traceback, chain=True)
         if previous:
             previous.close()
-        self._watching, self._call = name, None
+        self._watching = name
+        self._call = None
 
     def alive(self, *, importing: bool = False) -> None:
         self._announce(self._timeout + (_IMPORT_GRACE if importing else _GRACE))
 
     def _announce(self, seconds: float) -> None:
-        now, last = time.monotonic(), self._call
-        # Writing a file is too dear for each of 100,000 cases.
+        now = time.monotonic()
+        last = self._call
+        # Writing a file for each of 100,000 cases would be too slow.
         if last and last.seconds == seconds and now - last.began < _SECONDS_BETWEEN_ANNOUNCEMENTS:
             return
         traceback = self._journal.traceback_file(self._watching)
@@ -97,7 +103,7 @@ def _calls_under_way(journal: Journal) -> Iterator[_Call]:
 
 
 def _is_in(session: int, pid: int) -> bool:
-    """A worker that has died leaves its announcement behind, and its id may have gone to a stranger."""
+    """Returns whether a pid is in the workers' session. A dead worker's pid may have gone to another program."""
     with suppress(ProcessLookupError, PermissionError):
         return os.getsid(pid) == session
     return False
@@ -110,6 +116,7 @@ def _send(pid: int, number: signal.Signals, session: int) -> None:
 
 
 def _keep_time(journal: Journal, session: int, stop: threading.Event) -> None:
+    """Polls the announcements. A worker that is out of time is asked for its traceback, and then killed."""
     countdowns: dict[_Call, Countdown] = {}
     asked_to_end: dict[int, Countdown] = {}
     while not stop.wait(_POLL_SECONDS):
@@ -121,7 +128,7 @@ def _keep_time(journal: Journal, session: int, stop: threading.Event) -> None:
             if countdown.has_run_out():
                 with call.traceback.open("a") as file:
                     print(HUNG, file=file)
-                _send(call.pid, _LAST_WORDS, session)
+                _send(call.pid, _DUMP_AND_DIE, session)
                 asked_to_end[call.pid] = Countdown(_SECONDS_FOR_A_TRACEBACK, call.pid)
         for pid, countdown in asked_to_end.items():
             if countdown.has_run_out():
@@ -130,7 +137,7 @@ def _keep_time(journal: Journal, session: int, stop: threading.Event) -> None:
 
 @contextmanager
 def ending_hung_workers(journal: Journal, session: int) -> Iterator[None]:
-    """In the supervisor's process, for the workers in that session."""
+    """Times the workers of that session from a thread of this process, for the length of the block."""
     stop = threading.Event()
     thread = threading.Thread(target=_keep_time, args=(journal, session, stop), daemon=True)
     thread.start()

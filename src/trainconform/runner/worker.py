@@ -23,27 +23,27 @@ from trainconform.fixtures.hosting.host import adapter_files
 from trainconform.fixtures.sweeps.examination import Examination
 from trainconform.fixtures.sweeps.probe import Probe
 from trainconform.fixtures.sweeps.shrink import codec
-from trainconform.runner.journal import ORDER_VARIABLE, Journal, Loaded, Order
+from trainconform.runner.journal import ORDER_VARIABLE, Journal, LoadedAdapter, Order
 from trainconform.runner.target import load_adapter
 from trainconform.runner.watchdog import LOADING, Announcer
 
 
 @cache
-def assignment() -> tuple[Journal, Order]:
+def journal_and_order() -> tuple[Journal, Order]:
     journal = Journal(Path(os.environ[ORDER_VARIABLE]))
     return journal, journal.order()
 
 
 @cache
 def _announcer() -> Announcer:
-    journal, order = assignment()
+    journal, order = journal_and_order()
     return Announcer(journal, order.timeout)
 
 
 @cache
-def examination() -> Examination | None:
+def load_trainer() -> Examination | None:
     """Loads the adapter and writes what it claims into the journal. Returns None if the adapter does not load."""
-    journal, order = assignment()
+    journal, order = journal_and_order()
     announcer = _announcer()
     announcer.watch(LOADING)
     try:
@@ -53,30 +53,30 @@ def examination() -> Examination | None:
             require("cuda")
         announcer.alive(importing=True)
         adapter = load_adapter(order.target)
-        result = Examination(adapter, order.options(), selected=order.laws, watcher=announcer, cwd=order.target.base)
-        result.host.build_adapter = partial(load_adapter, order.target)
-        loaded = Loaded(
+        trainer = Examination(adapter, order.options(), selected=order.laws, watcher=announcer, cwd=order.target.base)
+        trainer.host.build_adapter = partial(load_adapter, order.target)
+        loaded = LoadedAdapter(
             name=adapter.name or type(adapter).__name__,
             contracts=list(adapter.contracts),
             packages=list(adapter.packages),
-            roots=list(result.host.code.roots),
-            package_paths=result.host.packages,
+            roots=list(trainer.host.code.roots),
+            package_paths=trainer.host.packages,
             source=adapter.source,
             forced_off=list(adapter.forced_off),
             adapter_files=adapter_files(adapter),
-            stand_ins=result.host.stand_ins,
+            stand_ins=trainer.host.stand_ins,
         )
     except Exception as error:
         message = str(error) if isinstance(error, CannotRun) else f"the adapter does not load: {error!r}"
-        result, loaded = None, Loaded(error=message)
+        trainer, loaded = None, LoadedAdapter(error=message)
     announcer.watch(LOADING)
     journal.write_loaded(loaded)
-    return result
+    return trainer
 
 
 def _run_probes(trainer: Examination, probes: Sequence[Probe[Any, Any]]) -> None:
     """Runs each of these probes that no other worker has taken."""
-    journal, order = assignment()
+    journal, order = journal_and_order()
     for probe in probes:
         if journal.claim(probe.name):
             saved = order.replay
@@ -85,7 +85,7 @@ def _run_probes(trainer: Examination, probes: Sequence[Probe[Any, Any]]) -> None
 
 
 def _fork_a_worker(trainer: Examination, probes: Sequence[Probe[Any, Any]]) -> int:
-    """Returns its process id. multiprocessing would fix the start method, which the trainer may want to set."""
+    """Forks a worker and returns its pid. Using multiprocessing would keep a trainer from choosing a start method."""
     if pid := os.fork():
         return pid
     try:
@@ -107,15 +107,15 @@ def _import_libraries(preloads: Sequence[Callable[[], object]]) -> None:
 
 
 def _can_fork(order: Order) -> bool:
-    """A fork would lack the threads that the adapter has started, and cannot use CUDA after its parent has."""
+    """Returns whether forking is safe. A fork lacks the adapter's threads, and cannot use CUDA after its parent."""
     return sys.platform == "linux" and order.device == "cpu" and threading.active_count() == 1
 
 
 def main(workers: int) -> None:
     # Importing torch makes a million objects that all stay, and the default collector walks them again and again.
     gc.set_threshold(100_000)
-    journal, order = assignment()
-    if (trainer := examination()) is None:
+    journal, order = journal_and_order()
+    if (trainer := load_trainer()) is None:
         return
     claimed = [probe for probe in order.probes().values() if probe.contract in trainer.host.adapter.contracts]
     # The longest come first, so that no worker is left alone with a long probe at the end.

@@ -1,1 +1,1 @@
-"""`--against REF`: a copy of that commit, the job that runs in it, and what it excuses."""
+"""Implements `--against REF`: it copies that commit, runs the job there, and excuses the failures that it shares."""

@@ -1,4 +1,4 @@
-"""The commit that --against names, for the length of a run."""
+"""Provides the commit that --against names during a run: a copy of its files, and a process that runs its job."""
 
 from __future__ import annotations
 
@@ -12,70 +12,81 @@ from trainconform.contract.errors import UsageError
 from trainconform.fixtures.adapters import SHIPPED
 from trainconform.fixtures.comparisons.exchange import Exchange
 from trainconform.fixtures.hosting.scratch import scratch_for_a_run
+from trainconform.reports import law_ids
 from trainconform.runner.against import orders, tree
 from trainconform.runner.against.recorder import recorder
+from trainconform.runner.commit_copy import CommitCopy
 from trainconform.runner.git import GitError
 from trainconform.runner.janitor import clearing_away
 from trainconform.runner.journal import ORDER_VARIABLE, Order
-from trainconform.runner.moved import Moved
 from trainconform.runner.settings import Settings, SettingsFile
-from trainconform.runner.since.history import Base
+from trainconform.runner.since.history import BaseCommit
 from trainconform.runner.target import Target
 
-UNCHANGED = "launch.unchanged"
 TRAILER = "Changes-training"
+"""A commit's message with this trailer announces that the commit is meant to change training."""
 _MANIFESTS = re.compile(r"(requirements|constraints).*\.(txt|in)$|\.(toml|lock|cfg|ya?ml)$|setup\.py$")
-# As pip, Poetry and a lock file write it.
+# This matches a requirement on LIBRARY's version, as pip, Poetry and a lock file write it.
 _A_RELEASE = r"""(?i)(?<![\w-])LIBRARY((\[.*?\])? ?([<>~@!]|==)[^"'\r\n]*|\s*=\s*["'{].*|"\s+version.*)"""
 
 
 class OtherCommit(NamedTuple):
-    base: Base
-    moved: Moved
+    base: BaseCommit
+    copy: CommitCopy
     exchange: Path
-    file: SettingsFile | None
-    """Today's settings."""
+    """The folder through which the workers ask for recordings of the job at this commit."""
+    settings_file: SettingsFile | None
+    """The settings of the working tree."""
 
     @contextmanager
     def recording(self, order: Order) -> Iterator[None]:
+        """Keeps a process running that records the job at this commit, if the order compares with it."""
         with ExitStack() as stack:
-            if UNCHANGED in order.laws:
-                earlier = orders.settings_at(self.file, self.moved)
-                stack.enter_context(recorder(orders.order_to_record(order, self.moved, earlier)))
+            if law_ids.UNCHANGED in order.laws:
+                earlier = orders.settings_at(self.settings_file, self.copy)
+                stack.enter_context(recorder(orders.order_to_record(order, self.copy, earlier)))
             yield
 
     def order_to_judge(self, order: Order, laws: list[str]) -> Order:
-        today, earlier = self.file.load() if self.file else Settings(), orders.settings_at(self.file, self.moved)
-        return orders.order_to_judge(order, self.moved, laws, today, earlier)
+        today = self.settings_file.load() if self.settings_file else Settings()
+        earlier = orders.settings_at(self.settings_file, self.copy)
+        return orders.order_to_judge(order, self.copy, laws, today, earlier)
 
     def secrets(self) -> set[str]:
         return Exchange(self.exchange).secrets()
 
     def other_release(self, target: Target) -> str:
-        """Both commits run on the installed trainer. If the change asks for another release of it, this says so."""
+        """Returns a message if the change asks for another release of an installed trainer, and otherwise "".
+
+        Both commits run on the installed release, so the comparison cannot see such a change.
+        """
         is_installed = target.adapter in SHIPPED and (target.source is None or target.adapter == "job")
-        if not (library := is_installed and SHIPPED[target.adapter].extra):
+        library = SHIPPED[target.adapter].extra if is_installed else None
+        if not library:
             return ""
-        pattern = _A_RELEASE.replace("LIBRARY", library)
-        whole = self.base._replace(folder=self.moved.top)
-        for name, before in whole.changes():
-            if before and _MANIFESTS.search(name) and (file := whole.folder / name).is_file():
-                texts = whole.contents(before), file.read_bytes()
-                old, new = ({found[0] for found in re.finditer(pattern.encode(), text)} for text in texts)
+        pattern = _A_RELEASE.replace("LIBRARY", library).encode()
+        repository = self.base._replace(folder=self.copy.repository)
+        for name, old_name in repository.changes():
+            if old_name and _MANIFESTS.search(name) and (file := repository.folder / name).is_file():
+                texts = repository.contents(old_name), file.read_bytes()
+                old, new = ({match[0] for match in re.finditer(pattern, text)} for text in texts)
                 if old != new:
                     return f"{name} asks for another release of {library}, and both commits ran on the installed one"
         return ""
 
 
 @contextmanager
-def laid_out(base: Base, file: SettingsFile | None) -> Iterator[OtherCommit]:
+def copy_of_commit(base: BaseCommit, settings_file: SettingsFile | None) -> Iterator[OtherCommit]:
+    """Writes the commit's files into a scratch folder, which is removed after the block."""
     with scratch_for_a_run() as name, clearing_away(ORDER_VARIABLE, Path(name)):
-        scratch, top = Path(name).resolve(), tree.top_of(base.folder)
-        # The folder keeps its name, which a job may know itself by.
-        moved, exchange = Moved(top, scratch / "commit" / top.name), scratch / "exchange"
+        scratch = Path(name).resolve()
+        repository = tree.top_of(base.folder)
+        # The copy keeps the name of the repository's folder, since a job may depend on it.
+        copy = CommitCopy(repository, scratch / "commit" / repository.name)
+        exchange = scratch / "exchange"
         exchange.mkdir()
         try:
-            tree.lay_out(top, base.commit, moved.copy)
+            tree.lay_out(repository, base.commit, copy.folder)
         except (GitError, OSError) as error:
             raise UsageError(f"--against: the files of {base.ref} cannot be read: {error}") from None
-        yield OtherCommit(base, moved, exchange, file)
+        yield OtherCommit(base, copy, exchange, settings_file)

@@ -15,26 +15,33 @@ from trainconform.fixtures.comparisons.exchange import Answer, Exchange
 from trainconform.fixtures.comparisons.runs import Conditions
 from trainconform.fixtures.jobs import finding
 from trainconform.fixtures.jobs.finding import LaunchSpec
+from trainconform.fixtures.probes.launch.judging import in_mode
 from trainconform.fixtures.probes.launch.preparing import command_of, runs_of, where_the_jobs_are
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.fixtures.sweeps.probe import Setup
+from trainconform.runner.commit_copy import CommitCopy
 from trainconform.runner.journal import Order
-from trainconform.runner.moved import Moved
 from trainconform.runner.supervisor import child, new_journal
 
 
-def _as_it_was(setup: Setup, name: str, earlier_launches: Mapping[str, str]) -> LaunchSpec:
-    def named(text: str) -> LaunchSpec:
-        return finding.named([text], setup.host.code.roots[0][0])[0]
+def _earlier_form(setup: Setup, text: str, earlier_launches: Mapping[str, str]) -> LaunchSpec:
+    """Returns a launch as the other commit's settings had it, if it has been edited since, and otherwise as it is."""
 
-    launch = named(name)
-    return next((named(was) for now, was in earlier_launches.items() if named(now).name == launch.name), launch)
+    def parse(launch_text: str) -> LaunchSpec:
+        return finding.named([launch_text], setup.host.code.roots[0][0])[0]
+
+    launch = parse(text)
+    for current_text, earlier_text in earlier_launches.items():
+        if parse(current_text).name == launch.name:
+            return parse(earlier_text)
+    return launch
 
 
 def _recording(setup: Setup, launch: LaunchSpec, conditions: Conditions, secrets: set[str]) -> Answer:
+    """Runs a launch and returns its recording, or else a sentence on why there is none."""
     if (launch.file.suffix == ".py" or not launch.is_a_command) and not launch.file.exists():
         return f"there is no file {launch.file}"
-    setup = replace(setup, probe_policy=setup.probe_policy.model_copy(update={"mode": launch.mode}))
+    setup = in_mode(setup, launch)
     case = LaunchCase(launch.name, setup.options.effort == "thorough", setup.seed)
     try:
         runs = runs_of(setup, command_of(setup, launch, secrets), case, secrets)
@@ -48,41 +55,49 @@ def _recording(setup: Setup, launch: LaunchSpec, conditions: Conditions, secrets
         return f"the launcher cannot make sense of the job: {error!r}"
 
 
-def _serve(setup: Setup, exchange: Exchange, moved: Moved, earlier_launches: Mapping[str, str]) -> None:
-    with where_the_jobs_are(setup) as there:
+def _answer_questions(setup: Setup, exchange: Exchange, copy: CommitCopy, earlier_launches: Mapping[str, str]) -> None:
+    with where_the_jobs_are(setup) as job_setup:
         for question in exchange.questions(setup.watcher.alive):
-            launch, secrets = _as_it_was(there, moved.text(question.launch), earlier_launches), set[str]()
-            answer = _recording(there, launch, question.conditions, secrets)
-            answer = answer.replace(f"{moved.copy}/", "") if isinstance(answer, str) else answer
+            launch = _earlier_form(job_setup, copy.text(question.launch), earlier_launches)
+            secrets: set[str] = set()
+            answer = _recording(job_setup, launch, question.conditions, secrets)
+            if isinstance(answer, str):
+                answer = answer.replace(f"{copy.folder}/", "")
             exchange.answer(question, answer, secrets)
 
 
-def serve() -> None:
-    """In the child. It returns only if something has gone wrong."""
-    from trainconform.runner.worker import assignment, examination
+def main() -> None:
+    """Runs in the child process until that is killed. It returns only if something has gone wrong."""
+    from trainconform.runner.worker import journal_and_order, load_trainer
 
-    journal, order = assignment()
-    assert order.against is not None and order.target.moved is not None
-    exchange, moved = Exchange(Path(order.against)), order.target.moved
-    if (trainer := examination()) is None:
+    journal, order = journal_and_order()
+    copy = order.target.commit_copy
+    assert order.against is not None and copy is not None
+    exchange = Exchange(Path(order.against))
+    if (trainer := load_trainer()) is None:
         loaded = journal.loaded()
         exchange.close(f"the trainer does not load: {loaded and loaded.error}")
         return
-    probe = replace(LAUNCHES, custom_sweep=lambda setup, *_: _serve(setup, exchange, moved, order.earlier_launches))
+    # A sweep of the launch probe sets the trainer up as its runs need it.
+    probe = replace(
+        LAUNCHES, custom_sweep=lambda setup, *_: _answer_questions(setup, exchange, copy, order.earlier_launches)
+    )
     exchange.close(f"the job gives no answer: {trainer.sweep(probe, order.device).error}")
 
 
 @contextmanager
 def recorder(order: Order) -> Iterator[None]:
+    """Runs the recorder for the length of the block. If it dies, the workers that wait for it are told so."""
     assert order.against is not None
-    exchange, script = Exchange(Path(order.against)), f"from {__name__} import serve; serve()"
+    exchange = Exchange(Path(order.against))
     with new_journal(order) as journal:
-        with child(journal, order, ["-c", script]) as process:
+        with child(journal, order, ["-c", f"from {__name__} import main; main()"]) as process:
 
-            def note_its_end() -> None:
+            def close_when_it_ends() -> None:
                 process.wait()
                 exchange.close("the process that ran the job hung or died")
 
-            (watch := threading.Thread(target=note_its_end, daemon=True)).start()
+            thread = threading.Thread(target=close_when_it_ends, daemon=True)
+            thread.start()
             yield
-        watch.join()
+        thread.join()

@@ -1,1 +1,1 @@
-"""`--since`: which changed lines ran under a law."""
+"""Implements `--since REF`, which reports the changed lines that no law has seen run."""

@@ -8,10 +8,10 @@ from functools import cached_property
 from importlib.util import decode_source
 from types import CodeType
 
-from trainconform.runner.since.unseen import Seen, unseen_lines
+from trainconform.runner.since.unseen import JudgedUpTo, unseen_lines
 
 Status = bool | None
-"""Whether it ran. None for comments, imports, and definitions that are in use."""
+"""Whether a line ran. It is None for comments, imports, and definitions that are in use."""
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Block = ast.stmt | ast.ExceptHandler
@@ -19,11 +19,13 @@ _NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, t
 
 
 def _span(node: _Block) -> range:
-    first = min(own.lineno for own in (node, *getattr(node, "decorator_list", ())))
+    """Returns the numbers of a statement's lines, its decorators included."""
+    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
     return range(first, (node.end_lineno or node.lineno) + 1)
 
 
 def _inner(node: ast.AST) -> Iterator[_Block]:
+    """Yields the statements and exception handlers directly inside a node."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, _Block):
             yield child
@@ -32,16 +34,20 @@ def _inner(node: ast.AST) -> Iterator[_Block]:
 
 
 def _names_in(node: ast.AST) -> Iterator[tuple[str, int]]:
-    for own in ast.walk(node):
-        if isinstance(own, ast.Name | ast.Attribute) and isinstance(own.ctx, ast.Load):
-            yield own.id if isinstance(own, ast.Name) else own.attr, own.lineno
+    """Yields each variable or attribute that is read below a node, with its line."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Name | ast.Attribute) and isinstance(part.ctx, ast.Load):
+            yield part.id if isinstance(part, ast.Name) else part.attr, part.lineno
 
 
 def _defined_by(node: _Block) -> list[str]:
+    """Returns the names that a class definition or an assignment binds."""
     if isinstance(node, ast.ClassDef):
         return [node.name]
-    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
-    return [own.id for target in targets for own in ast.walk(target) if isinstance(own, ast.Name)]
+    if not isinstance(node, ast.Assign | ast.AnnAssign):
+        return []
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    return [part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
 
 
 def _does_nothing(node: _Block) -> bool:
@@ -50,28 +56,41 @@ def _does_nothing(node: _Block) -> bool:
 
 
 def _lines_with_instructions(code: CodeType) -> set[int]:
-    nested = (_lines_with_instructions(own) for own in code.co_consts if isinstance(own, CodeType))
+    nested = (_lines_with_instructions(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return {line for *_, line in code.co_lines() if line}.union(*nested)
 
 
 class Source:
-    def __init__(self, data: bytes, ran: Collection[int] = (), *, seen: Seen = Seen.GRADIENT) -> None:
-        """Raises SyntaxError or ValueError if this is no Python."""
+    """A parsed Python file, with the numbers of its lines that ran."""
+
+    def __init__(
+        self, data: bytes, ran: Collection[int] = (), *, judged_up_to: JudgedUpTo = JudgedUpTo.GRADIENT
+    ) -> None:
+        """Raises SyntaxError or ValueError if the data is not valid Python."""
         self._text = decode_source(data)
         self.lines = self._text.removesuffix("\n").split("\n") if self._text else []
         self.tree = ast.parse(self._text)
-        self.unseen = unseen_lines(self.tree, seen)
+        self.unseen = unseen_lines(self.tree, judged_up_to)
         """The lines whose effect no law sees. That one of them ran counts for nothing."""
         self._ran = set(ran) - self.unseen
 
     @cached_property
+    def code(self) -> str:
+        """A text that is equal for two files if they differ only in comments and formatting."""
+        return ast.dump(self.tree)
+
+    @cached_property
     def code_lines(self) -> set[int]:
-        """All but comments, blank lines and docstrings."""
+        """The numbers of all lines except comments, blank lines and docstrings."""
         tokens = (
-            own for own in tokenize.generate_tokens(io.StringIO(self._text).readline) if own.type not in _NOT_CODE
+            token for token in tokenize.generate_tokens(io.StringIO(self._text).readline) if token.type not in _NOT_CODE
         )
-        idle = (_span(node) for node in ast.walk(self.tree) if isinstance(node, _Block) and _does_nothing(node))
-        return {line for own in tokens for line in range(own.start[0], own.end[0] + 1)}.difference(*idle)
+        without_effect = (
+            _span(node) for node in ast.walk(self.tree) if isinstance(node, _Block) and _does_nothing(node)
+        )
+        return {line for token in tokens for line in range(token.start[0], token.end[0] + 1)}.difference(
+            *without_effect
+        )
 
     @cached_property
     def in_functions(self) -> set[int]:
@@ -79,7 +98,7 @@ class Source:
         return {line for node in functions for statement in node.body for line in _span(statement)}
 
     def names_read(self) -> set[str]:
-        """By lines that ran, and by the signatures of functions that ran."""
+        """Returns the names that are read by lines that ran, and by the signatures of functions that ran."""
         read = {name for name, line in _names_in(self.tree) if line in self._ran}
         for node in ast.walk(self.tree):
             if isinstance(node, _Function) and self._any_ran(node.body):
@@ -90,9 +109,9 @@ class Source:
         return any(not self._ran.isdisjoint(_span(node)) for node in nodes)
 
     def statuses(self, in_use: Collection[str]) -> dict[int, Status]:
-        """`in_use` are the names that were read under a law, in any file."""
+        """Returns the status of each line of code. `in_use` holds the names that were read under a law, in any file."""
         used = set(in_use)
-        # Last first, so that a constant from which a used one is made is in use too.
+        # Going backwards makes a constant count as used if a later, used constant is computed from it.
         for node in reversed(self.tree.body):
             if not isinstance(node, ast.ClassDef) and used.intersection(_defined_by(node)):
                 used.update(name for name, _ in _names_in(node))
@@ -123,5 +142,5 @@ class Source:
             return None
         if self._any_ran([node]):
             return None if isinstance(node, ast.ClassDef) else True
-        inner = [self._status(own, used) for own in _inner(node)]
+        inner = [self._status(child, used) for child in _inner(node)]
         return None if inner and False not in inner else False

@@ -1,4 +1,7 @@
-"""Finds the lines that may run beside a law, and whose effect it does not see. They are known by their names."""
+"""Finds the lines whose effect no law sees even if they run, such as logging, so that --since does not count them.
+
+They are recognised by the names that they use.
+"""
 
 import ast
 import re
@@ -8,10 +11,11 @@ from enum import Enum
 _SCHEDULE = r"lr_sched|param_sched|warmup"
 _UPDATE = r"clip_?grad|grad_?clip|grad_?norm|optimizer_step"
 _REPORTING = re.compile(r"(\w+_)?metrics?(_\w+)?|logger|logging|print|wandb")
+_SimpleStatement = ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return
 
 
-class Seen(Enum):
-    """How far the laws have followed a step. Each value matches the names of what they have not seen."""
+class JudgedUpTo(Enum):
+    """How far the laws have followed a training step. Each value is a pattern for the names of what lies beyond."""
 
     GRADIENT = f"{_SCHEDULE}|{_UPDATE}"
     """Outside a whole launch the optimizer is the suite's, and the gradient's norm is not clipped."""
@@ -31,7 +35,7 @@ def _names(node: ast.AST) -> Iterator[str]:
 
 
 def _only_reports(statement: ast.stmt) -> bool:
-    """As `metrics["kl"] = kl` does. In `loss, metrics = step()` more happens."""
+    """Returns whether a statement only logs, as `metrics["kl"] = kl` does and `loss, metrics = step()` does not."""
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         targets = [statement.value.func]
     elif isinstance(statement, ast.Assign):
@@ -40,30 +44,35 @@ def _only_reports(statement: ast.stmt) -> bool:
         targets = [statement.target]
     else:
         return False
-    return all(not isinstance(one, ast.Tuple) and any(map(_REPORTING.fullmatch, _names(one))) for one in targets)
+    return all(
+        not isinstance(target, ast.Tuple) and any(map(_REPORTING.fullmatch, _names(target))) for target in targets
+    )
 
 
 def _feeding(tree: ast.Module, unseen: set[int]) -> set[int]:
-    """The assignments of local names that only unseen lines read, such as that of a limit just before the clip."""
+    """Returns the lines that assign a local which only unseen lines read, such as a limit just before the clip."""
     feeding: set[int] = set()
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)):
         reads = [node for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
-        only_there = {read.id for read in reads} - {read.id for read in reads if read.lineno not in unseen}
+        read_only_by_unseen = {read.id for read in reads} - {read.id for read in reads if read.lineno not in unseen}
         for node in ast.walk(function):
-            if isinstance(node, ast.Assign) and all(getattr(name, "id", "") in only_there for name in node.targets):
+            if isinstance(node, ast.Assign) and all(
+                getattr(name, "id", "") in read_only_by_unseen for name in node.targets
+            ):
                 feeding.update(_lines(node))
     return feeding
 
 
-def unseen_lines(tree: ast.Module, seen: Seen) -> set[int]:
-    unseen = re.compile(seen.value, re.IGNORECASE)
-    found: set[int] = set()
+def unseen_lines(tree: ast.Module, judged_up_to: JudgedUpTo) -> set[int]:
+    is_unjudged = re.compile(judged_up_to.value, re.IGNORECASE).search
+    lines: set[int] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            if unseen.search(node.name) or _REPORTING.fullmatch(node.name):
-                found.update(_lines(node))
+            if is_unjudged(node.name) or _REPORTING.fullmatch(node.name):
+                lines.update(_lines(node))
         elif isinstance(node, ast.If | ast.While):
-            found.update(_lines(node.test) if any(map(unseen.search, _names(node.test))) else ())
-        elif isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return):
-            found.update(_lines(node) if _only_reports(node) or any(map(unseen.search, _names(node))) else ())
-    return found | _feeding(tree, found)
+            if any(map(is_unjudged, _names(node.test))):
+                lines.update(_lines(node.test))
+        elif isinstance(node, _SimpleStatement) and (_only_reports(node) or any(map(is_unjudged, _names(node)))):
+            lines.update(_lines(node))
+    return lines | _feeding(tree, lines)
