@@ -25,7 +25,7 @@ _MOST_FILES_NAMED = 8
 # These rows of a failure explain the law, and are not needed to find the fault.
 _BACKGROUND = ("law", "cost", "declared", "also")
 # Another launch may break the same law by another fault, which its `also` names.
-_BACKGROUND_OF_A_LAUNCH = ("law", "cost", "declared", "in modes")
+_BACKGROUND_OF_A_LAUNCH = ("law", "cost", "in modes")
 THE_GRADIENT = "the gradient"
 """The key in a launch's `unjudged` that says why its gradient was not judged."""
 FAULT_MARKS = {"repeated": "×", "split": "÷", "invalid": "?", "over-cap": "!"}
@@ -116,7 +116,8 @@ def details(check: Check) -> Iterator[tuple[str, str]]:
             ("would hold with", witness.would_hold),
             ("law", check.statement),
             ("cost", check.cost),
-            ("declared", witness.declared),
+            # Most policies of a launch are about other kinds of job. `would hold with` names one that matters.
+            ("declared", "" if check.contract == "launch" else witness.declared),
         ]
     if len(check.broken_modes) > 1:
         rows.append(("in modes", ", ".join(check.broken_modes)))

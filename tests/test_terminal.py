@@ -6,7 +6,7 @@ import pytest
 
 from tests.commands import ROOT
 from trainconform.conformance import all_laws
-from trainconform.fixtures.sweeps.results import blank_check
+from trainconform.fixtures.sweeps.outcome import blank_check
 from trainconform.reports import terminal
 from trainconform.reports.html import render_html
 from trainconform.reports.model import LaunchResult, Witness

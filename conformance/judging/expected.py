@@ -14,7 +14,7 @@ from trainconform.conformance.judging import tolerance
 from trainconform.contract.lazy import torch
 from trainconform.contract.observation import Observation, Step
 from trainconform.fixtures.sweeps.evidence import Deviation
-from trainconform.fixtures.sweeps.trial import Remark, Violation, flag, relevant
+from trainconform.fixtures.sweeps.trial import Remark, Violation, flag, is_blame_wanted, relevant
 from trainconform.reports.figures import Figure
 
 
@@ -51,7 +51,7 @@ class Expected(ABC):
         if other_runs_gradient is not None and self.compare(other_runs_gradient).error > self.compare(wrong).error:
             wrong = other_runs_gradient
             prefix = "in the run that it is compared with, "
-        explanation, figures = self.blame(wrong)
+        explanation, figures = self.blame(wrong) if is_blame_wanted() else ("", [])
         where = f", in step {self.number}" if len(self.seen.steps) > 1 else ""
         violation = worst.violation(summary + where, explanation and prefix + explanation, figures, kind=self.kind)
         violation.evidence = self._evidence(comparisons)

@@ -18,7 +18,7 @@ from trainconform.conformance.launch.diffusion.pairs import picture_of_step
 from trainconform.conformance.launch.diffusion.rounds import rounds, skip_if_model_is_frozen, within
 from trainconform.contract.launches import LaunchSeen, Round, RunSeen, Update
 from trainconform.contract.observation import MAIN_NETWORK, Step
-from trainconform.fixtures.sweeps.trial import NotCovered, NotReached, Remark, Violation, part
+from trainconform.fixtures.sweeps.trial import NotCovered, NotReached, Remark, Violation, is_blame_wanted, part
 
 # If the tolerance in the launch's own dtype is looser than this, a faulty trainer could pass, so the gradient in that
 # dtype is reported as not judged.
@@ -79,6 +79,8 @@ def _require_no_gradient(step: Step, update: Update, number: int) -> None:
 
 def _explain(run: RunSeen, rollout: Round, number: int, violation: Violation) -> None:
     """Adds a line and a picture. A wrong input to the model explains more than a fit does, and replaces its blame."""
+    if not is_blame_wanted():
+        return
     blame = FirstForwards(run, rollout, number).first_difference() or violation.blame
     violation.blame = with_how_to_declare(blame, run.declared.objective_file)
     violation.line = rollout.updates[number].loss_line

@@ -51,7 +51,7 @@ def _language_jobs(folder: Path) -> list[str]:
 def _relative_launch(launch: str, folder: Path) -> str:
     """Rewrites a launch from the command line, so that its FILE is relative to the folder of the settings."""
     file, *arguments = shlex.split(located(launch, Path.cwd()))
-    if secrets_in_words(arguments):
+    if secrets_in_words([file, *arguments]):
         raise UsageError("the launch holds a secret, which does not belong in the settings; pass it in the environment")
     return shlex.join([os.path.relpath(file, folder) if Path(file).is_absolute() else file, *arguments])
 

@@ -11,7 +11,7 @@ from trainconform.contract.errors import UsageError, unknown
 from trainconform.fixtures.adapters import SHIPPED
 from trainconform.fixtures.ranks.placement import torchrun_variables
 from trainconform.reports import law_ids
-from trainconform.reports.model import EXIT_STATUS
+from trainconform.reports.model import EXIT_STATUS, Report
 from trainconform.reports.terminal import Terminal
 from trainconform.runner import output, torchrun
 from trainconform.runner.against.commit import copy_of_commit
@@ -122,14 +122,16 @@ def _announcement(order: Order, file: SettingsFile | None) -> str:
     return f"Certifying {Path(target.adapter).name} in {place} on {order.device}{settings}"
 
 
-def _init_command(args: Namespace, file: SettingsFile | None) -> str:
+def _init_command(args: Namespace, file: SettingsFile | None, report: Report) -> str:
     """Returns the command that writes or updates the settings for what this run judges."""
     words = ["trainconform", "init"]
     if args.source is not None and Path(args.source).resolve() != Path.cwd().resolve():
         words += ["--source", args.source]
     if file is None:
         words += ["--adapter", args.adapter] if args.adapter else []
-        words += [word for launch in args.launch or () for word in ("--launch", launch)]
+        # The report has the launches without their secrets.
+        names = dict.fromkeys(launch.name for launch in report.selected_launches) if args.launch else {}
+        words += [word for name in names for word in ("--launch", name)]
     return shlex.join(words)
 
 
@@ -170,7 +172,7 @@ def _certify(args: Namespace, order: Order, settings: Settings, file: SettingsFi
             report = certification.run()
         report.settings_file = str(file.path) if file else None
         output.write(args.out, report, certification.cases)
-    terminal.conclude(report, args.out, _init_command(args, file))
+    terminal.conclude(report, args.out, _init_command(args, file, report))
     if certification.interrupted:
         raise KeyboardInterrupt
     return EXIT_STATUS[report.verdict]
