@@ -76,7 +76,7 @@ def test_slime_packing(certify, figure, tmp_path):
     options = "--source", checkout("slime-bbb198d"), "--select", "packing"
     report = certify("slime, packing", *options, seconds_in_f=2.5, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     # Of one mode, and less the few cases that two of its probes share.
-    largest = [own["exhaustive"] for own in report["coverage"] if own["mode"] == "dynamic"]
+    largest = [sweep["exhaustive"] for sweep in report["coverage"] if sweep["mode"] == "dynamic"]
     figure("slime, packing: different cases", (sum(largest) - 2000) / 1000, "k", at_least=100)
 
 

@@ -15,8 +15,8 @@ def laws_page():
     lines = [(ROOT / "docs/laws.md").read_text(encoding="utf-8").partition(MARK)[0] + MARK.strip()]
     for contract in CONTRACTS:
         lines += ["", f"## {contract}", ""]
-        if own := [f"`{name}`: {values}" for name, values in choices(contract).items()]:
-            lines += [f"Policies: {'; '.join(own)}.", ""]
+        if policy_fields := [f"`{name}`: {values}" for name, values in choices(contract).items()]:
+            lines += [f"Policies: {'; '.join(policy_fields)}.", ""]
         lines += ["| id | level | stage | law | cost in training |", "|---|---|---|---|---|"]
         lines += [
             f"| `{law.id}` | {law.level} | {home_stage(law, 'cpu').split('-')[1]} | {law.statement} | {law.cost} |"

@@ -130,7 +130,7 @@ def asked(probe, declared):
     ids=["defaults", "samples", "no joint batch", "no guidance", "refusals"],
 )
 def test_the_crossed_cases_hold_every_pair_of_features(probe, features, declared, narrowed):
-    values = [[(name, value) for value in narrowed.get(name, own)] for name, own in features.items()]
+    values = [[(name, value) for value in narrowed.get(name, all_values)] for name, all_values in features.items()]
     owed = {pair for two in combinations(values, 2) for pair in product(*two)}
     met = {pair for case in asked(probe, declared) for pair in combinations(case.items(), 2)}
     assert owed - met <= {(("guidance", "none"), ("true CFG", True))}

@@ -21,7 +21,7 @@ REACHED = (
 
 def assert_all_hold(checks):
     assert with_outcome(checks, "passed")
-    assert not {own.id: own.message for own in checks.values() if own.outcome not in ("passed", "not-applicable")}
+    assert not {check.id: check.message for check in checks.values() if check.outcome not in ("passed", "not-applicable")}
 
 
 @pytest.mark.parametrize(

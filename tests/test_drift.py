@@ -122,7 +122,7 @@ def test_miles_is_followed_to_its_converter_function_and_its_refusal_of_absent_s
     (miles / "ray/data_conversion_hub/flow_grpo.py").write_text(
         "from miles.utils.train_data_utils import Old\n"
         "def expand_samples_to_train_pairs(args, samples, rewards, raw_rewards):\n"
-        "    assert all(own.dit_trajectory.sigmas is not None for own in samples), 'no sigmas'\n"
+        "    assert all(sample.dit_trajectory.sigmas is not None for sample in samples), 'no sigmas'\n"
         "    return Old().convert_samples(samples, rewards, raw_rewards)\n"
     )
     checks = examine(MilesDiffusion(tmp_path), "flatten", "sigmas", "split", "sde")

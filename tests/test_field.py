@@ -68,7 +68,7 @@ def test_rows_name_real_laws_and_adapters_once():
     for row in (row for row in rows if row.adapter not in SHIPPED):
         file, _, name = row.adapter.partition(":")
         assert issubclass(getattr(import_file(ADAPTERS / file), name), Adapter)
-    named = {name for row in rows for own in row.runs() for name in (*own.select, *own.broken, *own.warns)}
+    named = {name for row in rows for run in row.runs() for name in (*run.select, *run.broken, *run.warns)}
     assert named | {law for bug in load().bug for law in bug.laws} <= {*all_laws(), *CONTRACTS}
 
 

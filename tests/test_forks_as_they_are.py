@@ -60,13 +60,13 @@ def test_a_moved_reward_function_is_one_line_and_its_libraries_are_not_needed(to
 @pytest.mark.parametrize("before", [LOOP + "    numbers", "    scores = accelerator"], ids=["before", "after"])
 def test_samples_that_are_never_trained_on_are_an_evaluation(before, toy):
     last_line = before.rpartition("\n")[2]
-    evaluation = before.replace(last_line, f"    sample(everything[:3])\n{last_line}")
+    evaluation = before.replace(last_line, f"    sample(prompt_set[:3])\n{last_line}")
     (launch,), found = launched(toy(("train.py", before, evaluation)))
     assert (launch.outcome, found) == ("passed", {}) and "launch.gradient" in launch.held, launch.reason
 
 
 def test_an_evaluation_hides_no_samples_that_are_dropped(toy):
-    edits = (LOOP, f"{LOOP}    sample(everything[:3])\n"), ("own_advantages, strict=True", "own_advantages[1:]")
+    edits = (LOOP, f"{LOOP}    sample(prompt_set[:3])\n"), ("rank_advantages, strict=True", "rank_advantages[1:]")
     (launch,), _ = launched(toy(*(("train.py", *edit) for edit in edits)))
     assert launch.outcome == "failed"
 
@@ -198,12 +198,12 @@ def test_flow_grpo_fails_if_it_saves_its_lora_switched_to_zeros(tmp_path):
 
 
 OTHER_LOSS = "adapter.py", '"optimizer": "adamw"', '"optimizer": "adamw", "algorithm": "ours"'
-ADVANTAGES = "own_advantages = advantages.flatten()"
+ADVANTAGES = "rank_advantages = advantages.flatten()"
 
 
 def test_a_loss_that_pulls_towards_every_sample_is_not_said_to_follow_its_rewards(toy):
     (launch,), found = launched(
-        toy(OTHER_LOSS, ("train.py", ADVANTAGES, "own_advantages = (-advantages).exp().flatten()"))
+        toy(OTHER_LOSS, ("train.py", ADVANTAGES, "rank_advantages = (-advantages).exp().flatten()"))
     )
     assert not found and "launch.rewards" in launch.not_covered
 
@@ -211,8 +211,8 @@ def test_a_loss_that_pulls_towards_every_sample_is_not_said_to_follow_its_reward
 def test_rows_of_an_earlier_rollout_are_not_said_to_be_trained_once(toy):
     stale = (
         "train.py",
-        "    own_advantages =",
-        "    batches = first = first if iteration else batches\n    own_advantages =",
+        "    rank_advantages =",
+        "    batches = first = first if iteration else batches\n    rank_advantages =",
     )
     (launch,), _ = launched(toy(OTHER_LOSS, stale))
     assert "launch.trains-once" in launch.not_covered
@@ -226,7 +226,7 @@ def test_a_crash_that_only_the_long_run_reaches_fails(toy):
 
 def test_a_resume_must_keep_its_place_in_the_schedule(toy):
     rate = "optimizer.param_groups[0]['lr'] = args.lr / (1 + iteration - 2 * args.resume)"
-    decays = "train.py", "    own_advantages =", f"    {rate}\n    own_advantages ="
+    decays = "train.py", "    rank_advantages =", f"    {rate}\n    rank_advantages ="
     varies = "adapter.py", '"optimizer": "adamw"', '"optimizer": "adamw", "learning_rate_is_constant": False'
     _, found = launched(toy(*RESUMES, WHOLE, decays, varies))
     assert list(found) == ["launch.resume"] and "schedule" in found["launch.resume"].summary

@@ -149,7 +149,7 @@ def test_ending_the_run_leaves_no_rank_and_no_file_behind(ending, tmp_path, monk
     ) as process:
         wait_for((tmp_path / "hanging").exists)
         family = psutil.Process(process.pid).children(recursive=True)
-        listening = [c.laddr.ip for own in family for c in own.net_connections() if c.status == "LISTEN"]
+        listening = [c.laddr.ip for member in family for c in member.net_connections() if c.status == "LISTEN"]
         assert len(family) >= 3 and set(listening) == {"127.0.0.1"}
         assert list(short_tmpdir.iterdir())
         process.send_signal(ending)

@@ -92,7 +92,7 @@ def test_pinning_keeps_what_the_user_wrote_and_drops_what_is_mended(tmp_path):
     stage = '\n[stages.mine]  # ours\nselect = ["schedule"]\n'
     fork = pinned(tmp_path, "schedule", RELATIVE_INDICES, settings=f"# Mine.\n{ADAPTER}{listed}{stage}")
     known = settings_in(fork).load().known()
-    assert set(known) == {"schedule.covers", "schedule.offsets"} and all(own.pins for own in known.values())
+    assert set(known) == {"schedule.covers", "schedule.offsets"} and all(failure.pins for failure in known.values())
     assert known["schedule.covers"].reason == "ticket 7"
     text = (fork / "trainconform.toml").read_text()
     assert text.startswith("# Mine.\n") and stage.strip() in text

@@ -88,7 +88,7 @@ def test_a_failure_is_placed_blamed_drawn_and_replayed(tmp_path):
 
 def test_launches_that_differ_only_in_what_is_overridden_are_judged_once(toy):
     (first, more_prompts, more_noise), _ = launched(toy(), "train.sh", "train.sh --prompts 64", "train.sh --noise 0.9")
-    assert [own.outcome for own in (first, more_prompts, more_noise)] == ["passed"] * 3
+    assert [launch.outcome for launch in (first, more_prompts, more_noise)] == ["passed"] * 3
     assert (more_prompts.same_as, more_noise.same_as) == ("train.sh", None)
 
 
@@ -130,7 +130,7 @@ def test_a_launch_that_hangs_ends_in_a_whole_report_and_leaves_no_process(toy):
 
 def test_a_text_of_one_length_is_tried_at_its_real_length(toy):
     _, findings = launched(toy(("train.py", 'sample["text"][None]', 'sample["text"][None, :256]')))
-    assert {law: own.got for law, own in findings.items()} == {"launch.on-policy": "256"}
+    assert {law: witness.got for law, witness in findings.items()} == {"launch.on-policy": "256"}
 
 
 def test_without_forking_from_the_observer(toy):

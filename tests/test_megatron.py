@@ -74,8 +74,8 @@ def test_the_model_joins_a_sequence_as_megatron_deals_it(tmp_path, monkeypatch):
     whole = {"tokens": tokens, "logits": model(tokens).logits}
 
     def difference(rank):
-        own = utils.get_batch_on_this_cp_rank(dict(whole))
-        return (Gpt(SimpleNamespace(context_parallel_size=2), model)(own["tokens"]) - own["logits"]).abs().max()
+        shard = utils.get_batch_on_this_cp_rank(dict(whole))
+        return (Gpt(SimpleNamespace(context_parallel_size=2), model)(shard["tokens"]) - shard["logits"]).abs().max()
 
     host = Host(Slime(empty_checkout(tmp_path, "slime/__init__.py")))
     assert max(run_in_lockstep(difference, 2, host).results) < 1e-6
@@ -114,7 +114,7 @@ def test_a_job_that_does_not_start_is_no_violation(tmp_path):
 @needs_megatron
 def test_miless_megatron_loss_holds_once_masked_samples_count_for_nothing(tmp_path):
     class OnMegatron(Miles):
-        policies = tuple(own for own in Miles.policies if own.mode != "fsdp")
+        policies = tuple(policy for policy in Miles.policies if policy.mode != "fsdp")
 
     file = "miles/backends/training_utils/loss.py"
     source = edited(MILES, tmp_path, file, "torch.clamp_min(loss_mask.sum(), 1)", "loss_mask.sum()")

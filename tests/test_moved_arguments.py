@@ -31,7 +31,7 @@ class PerPromptStatTracker:
     def update(self, prompts, rewards):
         rewards, same = np.array(rewards, float), np.equal.outer(prompts, prompts)
         stds = [np.std(rewards if self.global_std else rewards[row]) for row in same]
-        return [(own - rewards[row].mean()) / ({divisor}) for own, row, std in zip(rewards, same, stds)]
+        return [(reward - rewards[row].mean()) / ({divisor}) for reward, row, std in zip(rewards, same, stds)]
 """
 
 

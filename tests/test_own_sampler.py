@@ -29,12 +29,12 @@ EVALUATES = [
 ALL_WEIGHTS_IN_TWO_STEPS = [
     ("train.py", "lora = get_peft_model(", "lora = pipeline.transformer or ("),
     ("train.py", '"--clip": 0.2', '"--clip": 1e-4'),
-    ("train.py", "    for (text", "    def train(batches, own_advantages):\n      for (text"),
+    ("train.py", "    for (text", "    def train(batches, rank_advantages):\n      for (text"),
     (
         "train.py",
         "    optimizer.step()\n    optimizer",
         "    for half in (slice(0, None, 2), slice(1, None, 2)):\n"
-        "        train(batches[half], own_advantages[half])\n        optimizer.step()\n        optimizer",
+        "        train(batches[half], rank_advantages[half])\n        optimizer.step()\n        optimizer",
     ),
     ("adapter.py", '"lora_as_built": True', '"steps": 2'),
 ]
@@ -111,19 +111,19 @@ def test_an_evaluation_that_raises_fails_and_the_training_is_still_judged(toy):
 )
 def test_a_trainer_that_leaves_out_advantages_of_zero_meets_a_rollout_of_nothing_else(on_nothing, law, warns, toy):
     declared = "adapter.py", "resumes=False", "resumes=False, zero_advantages='left-out'"
-    guard = f"    if not advantages.any():\n        {on_nothing}\n    own_advantages ="
-    (launch,), found = launched(toy(declared, ("train.py", "    own_advantages =", guard)))
+    guard = f"    if not advantages.any():\n        {on_nothing}\n    rank_advantages ="
+    (launch,), found = launched(toy(declared, ("train.py", "    rank_advantages =", guard)))
     assert launch.outcome == ("failed" if warns is False else "passed")
     assert {name: witness.only_warns for name, witness in found.items()} == ({law: warns} if law else {})
 
 
 @pytest.mark.parametrize(("forgets", "broken"), [("history.clear()", []), ("pass", ["launch.gradient"])])
 def test_a_prompt_comes_again_though_random_draws_would_not_bring_it_back(forgets, broken, toy):
-    means = "torch.stack([history.setdefault(own, row.mean()) for own, row in zip(texts, groups)])[:, None]"
+    means = "torch.stack([history.setdefault(prompt, row.mean()) for prompt, row in zip(texts, groups)])[:, None]"
     edits = [
         ("adapter.py", "resumes=False", "resumes=False, prompt_order='random'"),
         ("train.py", LOOP, f"history = {{}}\n{LOOP}    {forgets}\n"),
-        ("train.py", "    advantages =", "    texts = [everything[number] for number in numbers]\n    advantages ="),
+        ("train.py", "    advantages =", "    texts = [prompt_set[number] for number in numbers]\n    advantages ="),
         ("train.py", "groups.mean(1, keepdim=True)", means),
     ]
     assert list(launched(toy(*edits))[1]) == broken
@@ -173,7 +173,7 @@ def test_an_evaluation_on_the_training_prompts_is_no_rollout(toy):
 def evaluate():
     steps, args.steps = args.steps, 2
     pipeline.scheduler.set_timesteps(2, device)
-    sample(everything)
+    sample(prompt_set)
     args.steps = steps
     pipeline.scheduler.set_timesteps(steps, device)
 

@@ -25,7 +25,7 @@ def test_the_oracle_does_not_inherit_a_trainers_tf32(tmp_path, monkeypatch):
         return transition(*args)
 
     monkeypatch.setattr(sde, "transition", watched)
-    first_line = "    at = torch.tensor("
+    first_line = "    indices = torch.tensor("
     write_fork(tmp_path, Edit("sde", first_line, f"    torch.set_float32_matmul_precision('high')\n{first_line}"))
     assert examine(Fork(tmp_path), "sde.log-prob")["sde.log-prob"].outcome == "passed"
     assert seen == {"highest"}

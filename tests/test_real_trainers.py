@@ -129,7 +129,7 @@ def test_init_names_the_launches_that_can_be_driven_and_their_sizes(tmp_path):
     assert "ltx23-sglang.sh is not covered" in trainconform("init", cwd=fork).out
     settings = settings_in(fork).load()
     assert len(settings.launches) == 3
-    assert [(own.ranks, own.prompts, own.repeats) for own in settings.scenarios] == [
+    assert [(scenario.ranks, scenario.prompts, scenario.repeats) for scenario in settings.scenarios] == [
         (4, 32, 16),
         (2, 8, 16),
         (4, 48, 16),

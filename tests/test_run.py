@@ -62,7 +62,7 @@ def test_a_wrong_gradient_is_blamed_on_its_pairs(tmp_path):
 
 
 def test_strict_turns_a_warning_into_a_failure(tmp_path):
-    write_fork(tmp_path, ("packing", 'f"step {step}: neither its {len(home)} samples', 'f"neither'))
+    write_fork(tmp_path, ("packing", 'f"step {step}: neither its {len(bin_of)} samples', 'f"neither'))
     options = "run", *FORK, "--effort", "quick", "--select", "packing.actionable-refusal"
     lenient = trainconform(*options, cwd=tmp_path)
     assert (lenient.status, lenient.ids("warned")) == (0, {"packing.actionable-refusal"})
@@ -153,7 +153,7 @@ def test_judging_a_pure_python_packer_imports_no_torch(tmp_path):
     (tmp_path / "torch.py").write_text("import os; os._exit(9)")
     done = trainconform("run", "--select", "packing", "--effort", "quick", cwd=tmp_path, env={"PYTHONPATH": "."})
     assert (done.status, len(done.ids("passed"))) == (0, 11)
-    assert any(own["complete"] and "up to 4 samples" in own["bound"] for own in done.report["coverage"])
+    assert any(sweep["complete"] and "up to 4 samples" in sweep["bound"] for sweep in done.report["coverage"])
 
 
 def test_checks_lists_and_explains(tmp_path):

@@ -12,7 +12,7 @@ from trainconform.reports import scope
 from trainconform.reports.model import LaunchResult
 from trainconform.runner.files import read_report
 
-VAGUE = "packing", 'f"step {step}: neither its {len(home)} samples', 'f"neither'
+VAGUE = "packing", 'f"step {step}: neither its {len(bin_of)} samples', 'f"neither'
 
 
 def test_the_terminal_the_html_and_the_summary_say_what_is_not_covered(tmp_path):

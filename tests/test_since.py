@@ -36,7 +36,7 @@ def fork(tmp_path):
 def marked(done, *, ran):
     """The text of the changed lines."""
     files = read_report(done.folder).since.files
-    return [line.text.strip() for own in files for line in own.lines if line.ran is ran]
+    return [line.text.strip() for changed in files for line in changed.lines if line.ran is ran]
 
 
 def test_a_changed_line_that_never_ran_is_named_everywhere_and_makes_the_verdict_partial(fork):
@@ -114,7 +114,7 @@ def test_lines_count_from_workers_ranks_and_launches_and_add_up_over_stages(tmp_
         fork,
         ("schedule", PLAN, "    plan = list()\n"),
         ("ranks", "    precision =", "    if dist.get_rank() == 1:\n        on_a_process = 1\n    precision ="),
-        ("main", "    done =", "    if dist.get_rank() == 1:\n        in_a_launch = 1\n    done ="),
+        ("main", "    rollouts_done =", "    if dist.get_rank() == 1:\n        in_a_launch = 1\n    rollouts_done ="),
     )
     parts = [trainconform(*RUN, "--strict", f"--stage={name}", "--out", name, cwd=fork) for name in "abc"]
     assert [done.status for done in parts] == [0, 0, 0], "a stage alone cannot tell that a line never runs"
@@ -147,7 +147,7 @@ def marks(folder, old, new, **options):
     file.write_text(textwrap.dedent(new))
     ran = {at for at, line in enumerate(file.read_text().splitlines(), 1) if line.endswith("# ran")}
     changes = since(base, LoadedAdapter(package_paths=[folder / "pack"]), {file: ran}, **options)
-    lines = (line for own in changes.files for line in own.lines if line.ran is not None)
+    lines = (line for changed in changes.files for line in changed.lines if line.ran is not None)
     return [(line.sign, line.text.removesuffix("# ran").strip(), line.ran) for line in lines]
 
 
@@ -235,5 +235,5 @@ def test_a_renamed_file_has_only_its_edits_and_tests_are_no_part_of_the_trainer(
     (fork / PACKAGE / "test_own.py").write_text("assert 1\n")
     edit_fork(fork, ("moved", "<= cap)", "< cap + 1)"))
     changes = since(base_of(fork, "main"), LoadedAdapter(package_paths=[fork / PACKAGE]), {})
-    assert ([own.file for own in changes.files], changes.untried) == ([f"{PACKAGE}/moved.py"], 1)
+    assert ([changed.file for changed in changes.files], changes.untried) == ([f"{PACKAGE}/moved.py"], 1)
     assert changes.untraced == [f"{PACKAGE}/lora.py", f"{PACKAGE}/test_own.py"]

@@ -11,7 +11,7 @@ class Client(Engine):
 
     def generate(self, prompt, seeds, steps, noise):
         samples = self.sample(Request(prompt=prompt, seeds=seeds, denoising_steps=steps, noise_level=noise))
-        return [vars(own) | {"text": own.positive.embeds, "pooled": own.positive.pooled} for own in samples]
+        return [vars(sample) | {"text": sample.positive.embeds, "pooled": sample.positive.pooled} for sample in samples]
 
 
 class ToyLauncher(Launcher):

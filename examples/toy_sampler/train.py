@@ -57,16 +57,16 @@ def sample(prompts):
     return text, latents, log_probs, torch.tensor(scores, device=device)
 
 
-everything = args.prompt_file.read_text().splitlines()
+prompt_set = args.prompt_file.read_text().splitlines()
 for iteration in range(args.iterations):
     numbers = range(iteration * args.prompts, (iteration + 1) * args.prompts)
-    share = [everything[number % len(everything)] for number in numbers for _ in range(args.samples)][rank::ranks]
+    share = [prompt_set[number % len(prompt_set)] for number in numbers for _ in range(args.samples)][rank::ranks]
     batches = [sample(share[start : start + args.batch]) for start in range(0, len(share), args.batch)]
     scores = accelerator.gather(torch.cat([batch[-1] for batch in batches]))
     groups = scores.view(ranks, -1).T.reshape(args.prompts, args.samples)
     advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)
-    own_advantages = advantages.flatten()[rank::ranks].split(args.batch)
-    for (text, latents, log_probs, _), advantage in zip(batches, own_advantages, strict=True):
+    rank_advantages = advantages.flatten()[rank::ranks].split(args.batch)
+    for (text, latents, log_probs, _), advantage in zip(batches, rank_advantages, strict=True):
         for step in range(args.steps):
             log_prob = transition(latents[step], step, text).log_prob(latents[step + 1]).mean((1, 2, 3))
             ratio = torch.exp(log_prob - log_probs[step])

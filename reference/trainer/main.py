@@ -99,8 +99,8 @@ def main() -> None:
         raise ValueError(f"{options.prompts} prompts do not divide among {dist.get_world_size()} ranks")
     job, engine = _job(options), pkgutil.resolve_name(options.engine)()
     prompt_set = options.prompt_file.read_text(encoding="utf-8").splitlines()
-    done = state.load(options.save, job.model, job.optimizer) if options.resume else 0
-    for number in range(done, options.rollouts):
+    rollouts_done = state.load(options.save, job.model, job.optimizer) if options.resume else 0
+    for number in range(rollouts_done, options.rollouts):
         engine.load(state.changed_weights(job.model))
         shard = pairs.flatten(_sample(options, engine, prompt_set, number))
         loop.train(job, shard, options.kl_beta, options.max_grad_norm)

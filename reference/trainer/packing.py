@@ -59,19 +59,19 @@ def _first_fit(samples: list[int], lengths: tuple[int, ...], cap: int) -> Bins:
 
 def _drop_trailing(bins: Bins, rollouts: Bins, step: int, align: int) -> int:
     """Takes whole rollouts out of `bins`, last first, until splitting can align them. Returns how many stay."""
-    # `home` maps each sample to the bin that holds it.
-    home = {sample: samples for samples in bins for sample in samples}
-    kept, count = len(rollouts), len(home)
+    # `bin_of` maps each sample to the bin that holds it.
+    bin_of = {sample: samples for samples in bins for sample in samples}
+    kept, count = len(rollouts), len(bin_of)
     # The right side is the number of bins, rounded up to a multiple of `align`. Each of them needs a sample.
     while count < len(bins) + -len(bins) % align:
         if kept == 1:
             raise ValueError(
-                f"step {step}: neither its {len(home)} samples nor fewer whole rollouts can fill a multiple "
+                f"step {step}: neither its {len(bin_of)} samples nor fewer whole rollouts can fill a multiple "
                 f"of {align} micro-batches; raise the token cap or the rollouts a step, or use fewer ranks"
             )
         kept -= 1
         for sample in rollouts[kept]:
-            home[sample].remove(sample)
+            bin_of[sample].remove(sample)
         count -= len(rollouts[kept])
         while not bins[-1]:
             bins.pop()

@@ -8,10 +8,10 @@ from trainconform.contract.data import SdeStep
 
 def _next_latent(step: SdeStep) -> Normal:
     """Returns the distribution of the next latent, given the current one and the model's velocity."""
-    at = torch.tensor(step.steps, device=step.sigmas.device)
+    indices = torch.tensor(step.steps, device=step.sigmas.device)
     by_row = (-1,) + (1,) * (step.latent.ndim - 1)
-    sigma = step.sigmas[at].view(by_row)
-    dt = step.sigmas[at + 1].view(by_row) - sigma
+    sigma = step.sigmas[indices].view(by_row)
+    dt = step.sigmas[indices + 1].view(by_row) - sigma
     # At sigma 1 the variance has a pole, so the next sigma of the table stands in.
     below_one = torch.where(sigma == 1, step.sigmas[1], sigma)
     variance = step.noise_level**2 * sigma / (1 - below_one)
