@@ -1,4 +1,7 @@
-"""Every figure is a ratio to F: a fresh import of torch and the QwenImage model, timed in the same run."""
+"""Sets up the benchmarks. Every figure is a ratio to F, the time of a fresh import of torch and the QwenImage model.
+
+F is timed in the same run.
+"""
 
 import statistics
 import subprocess
@@ -29,7 +32,7 @@ def f():
 
 @pytest.fixture
 def figure():
-    """Notes a figure for the closing table, and holds it to its target."""
+    """Gives a function that records a figure for the closing table, and asserts that it meets its target."""
 
     def note(name, value, unit, *, at_most=None, at_least=None):
         target = f"at most {at_most}" if at_least is None else f"at least {at_least}"

@@ -1,4 +1,4 @@
-"""Single probes, in this process."""
+"""Times single probes in this process."""
 
 import contextlib
 import random

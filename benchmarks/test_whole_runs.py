@@ -1,4 +1,4 @@
-"""Whole processes, from the command to the report."""
+"""Measures whole runs as separate processes, from the command to the report."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ ALL_BUT_LAUNCH = f"{EIGHT_CONTRACTS},advantages,ranks"
 
 
 def memory_of_family(process):
-    """In proportional set sizes where the system has them, since forked ranks share most of their pages."""
+    """Sums the memory of a process and its descendants, as PSS if possible, since forked ranks share most pages."""
     total = 0
     with contextlib.suppress(psutil.Error):
         for member in [process, *process.children(recursive=True)]:

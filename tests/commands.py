@@ -44,7 +44,7 @@ def command(*arguments):
 
 
 def trainconform(*arguments, cwd, env=None):
-    """With `env`, even an empty one, the command and its workers start Python anew, as they do for a user."""
+    """Runs the command. With `env`, even an empty one, it and its workers start Python anew, as they do for a user."""
     if env is None and sys.platform == "linux":
         process = run_warm(list(map(str, arguments)), Path(cwd).resolve())
     else:
@@ -69,14 +69,14 @@ def checkout(name):
 
 
 def checkout_to_launch(name):
-    """A diffusion trainer whose launches import the libraries of its extra."""
+    """Returns a diffusion trainer's checkout, or skips the test if the libraries that it imports are missing."""
     if not all(map(find_spec, ["datasets", "einops", "imageio", "ml_collections", "peft"])):
         pytest.skip("needs the diffusion trainers' extras, which `nox -s language_models` installs")
     return checkout(name)
 
 
 def marked_processes(mark):
-    """The live processes that inherited the environment variable TEST_MARK=`mark`."""
+    """Returns the live processes that inherited the environment variable TEST_MARK=`mark`."""
     found = []
     for process in psutil.process_iter(["environ", "status", "name"]):
         if (process.info["environ"] or {}).get("TEST_MARK") == mark and process.info["status"] != "zombie":

@@ -1,3 +1,5 @@
+"""Sets up the tests' process like that of a supervised run, and installs the hooks of tests/namespaces.py."""
+
 import gc
 import os
 

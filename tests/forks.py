@@ -1,8 +1,11 @@
-"""Edited copies of the reference trainer, as a team's fork would be."""
+"""Writes edited copies of the correct trainers and the examples, which stand for a team's fork, and runs laws."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+import pytest
 
 import trainconform.reference.trainer
 from tests import honest
@@ -60,7 +63,7 @@ def _write_copy(folder, original, files, edits):
 
 
 def write_fork(folder, *edits):
-    """The trainer, and `adapter.py:Fork` beside it."""
+    """Writes an edited copy of the reference trainer, with the adapter `adapter.py:Fork` beside it."""
     _write_copy(folder, ORIGINAL, FILES, edits)
     (folder / "adapter.py").write_text(ADAPTER)
     return folder
@@ -85,21 +88,31 @@ def edited_example(example, folder, *edits):
     return folder
 
 
+def example_fixture(example):
+    """Returns a fixture that gives a function, which copies the example with edits (file, old, new) into a folder."""
+
+    @pytest.fixture
+    def toy(tmp_path):
+        return partial(edited_example, example, tmp_path / "toy")
+
+    return toy
+
+
 def claiming(folder, *contracts):
-    """Lets `adapter.py:Fork` claim these alone."""
+    """Makes `adapter.py:Fork` claim only these contracts."""
     (folder / "adapter.py").write_text(f"{ADAPTER}    contracts = {list(contracts)}\n")
     return folder
 
 
 def honest_fork(folder, declared, *edits):
-    """The adapter of an edited copy of the other correct trainer, which follows the `declared` policies."""
+    """Writes an edited copy of the trainer in tests/honest, and returns its adapter with the `declared` policies."""
     files = [Path(honest.__file__).with_name(f"{name}.py") for name in ("__init__", "data", "model")]
     _write_copy(folder, honest, files, edits)
     return HonestFork(declared, source=folder)
 
 
 def examine(adapter, *wanted, effort="quick", **options):
-    """The checks of these laws and contracts (all, if none), by id, run in this process."""
+    """Runs the wanted laws and contracts (all, if none is named) in this process, and returns their checks by id."""
     laws = [law for law in all_laws().values() if not wanted or law.id in wanted or law.contract in wanted]
     examination = Examination(
         adapter, Options(effort=effort, may_fork=True, **options), selected=[law.id for law in laws]

@@ -1,4 +1,4 @@
-"""The docs that are derived from the code. `python -m tests.generated` rewrites them."""
+"""Builds the docs that are derived from the code. `python -m tests.generated` rewrites them."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Is imported once by the server from which tests/warm.py forks each command."""
+"""The server from which tests/warm.py forks each command imports this module once, so that the forks start fast."""
 
 import gc
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""A GPU that is only a mark on storages. All is computed on the CPU, and what CUDA would refuse is refused.
+"""Simulates a GPU by marking storages. Everything is computed on the CPU, and what CUDA would refuse is refused.
 
 It finds tensors in the wrong place. It says nothing of kernels, streams, autocast or NCCL, and does not see
 into a backward pass or another process, so no report is ever made under it.
@@ -61,7 +61,7 @@ _MOVES = {
 
 
 def _name(func):
-    """That of the property, for a getter or a setter."""
+    """Returns the function's name, or the property's name for a getter or a setter."""
     return (func.__self__ if func.__name__ in ("__get__", "__set__") else func).__name__
 
 
@@ -96,7 +96,7 @@ class _Placing(TorchFunctionMode):
 
 @contextmanager
 def pretend_gpu():
-    """In this thread, and in those that start meanwhile."""
+    """Simulates a GPU in this thread, and in the threads that start inside the block."""
     run = threading.Thread.run
 
     def run_placing(thread):

@@ -12,7 +12,7 @@ from trainconform.fixtures.sweeps.probe import Options
 
 
 def recordings(adapter, launch, edits, conditions=Conditions(0), **options):  # noqa: B008
-    """Gives the recording of the job as it is, and then one after each (file, old, new), which is taken back again."""
+    """Records the unedited job, and then the job under each edit (file, old, new). Each edit is undone afterwards."""
     found = []
 
     def record(setup):

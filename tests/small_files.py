@@ -1,4 +1,4 @@
-"""Folders that look like the small files of real checkpoints: real sizes, no weights, and the built-in tokenizer."""
+"""Writes folders like the small files of real checkpoints, with real sizes, the built-in tokenizer and no weights."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ _GEMMA3_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"
 
 
 def text_files(folder, model_type="llama", end_tokens=1, chat_template=None, **config) -> Path:
-    """A causal model with its class's default sizes, except for what `config` sets.
+    """Writes the files of a causal model with its class's default sizes, except for what `config` sets.
 
     With two `end_tokens`, the generation config also stops at the pad token, as Qwen's does.
     """
@@ -33,7 +33,7 @@ def text_files(folder, model_type="llama", end_tokens=1, chat_template=None, **c
 
 
 def gemma3_files(folder) -> Path:
-    """A Gemma 3 vision-language model, with the sizes of the 4B one. Its processor returns `token_type_ids`."""
+    """Writes the files of the Gemma 3 4B vision-language model, whose processor returns `token_type_ids`."""
     folder.mkdir(parents=True, exist_ok=True)
     template = CHAT_TEMPLATE.replace(
         "{{ part.text }}", "{{ '<start_of_image>' if part.type == 'image' else part.text }}"
@@ -88,7 +88,7 @@ def _write_generation_config(folder, vocabulary, end_tokens):
 
 
 def qwen_vl_files(folder) -> Path:
-    """A Qwen2.5-VL, whose positions have three axes, and whose images have more tokens if they are larger."""
+    """Writes the files of a Qwen2.5-VL, whose positions have three axes, and whose larger images have more tokens."""
     folder.mkdir(parents=True, exist_ok=True)
     markers = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
     markers |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}

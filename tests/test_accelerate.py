@@ -1,13 +1,12 @@
-"""The clip, accumulation and precision that accelerate's launcher and DeepSpeed give a job."""
+"""Tests the gradient clip, accumulation and precision that accelerate's launcher and DeepSpeed give a job."""
 
 import json
-from functools import partial
 
 import pytest
 import torch
 
 from tests.commands import checkout_to_launch, trainconform
-from tests.forks import edited_example
+from tests.forks import example_fixture
 from tests.test_launches import launched
 from trainconform.contract.errors import BrokenLaunch, NotSupported
 from trainconform.fixtures.jobs.accelerate import exported, precision_of
@@ -51,9 +50,7 @@ def started(flags):
     return "train.sh", "--use_deepspeed", flags
 
 
-@pytest.fixture
-def toy(tmp_path):
-    return partial(edited_example, "toy_sampler", tmp_path / "toy")
+toy = example_fixture("toy_sampler")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`--against`, as a user meets it: the comparison with another commit, and the merge gate that it makes."""
+"""Tests `--against` from the command line: the comparison with another commit, and the merge gate that it makes."""
 
 import os
 import subprocess

@@ -74,7 +74,7 @@ GUARD = "    ranks.agree(None if extra else "
 
 
 def saying(statement):
-    """The loop says this, in place of refusing a shard that its steps do not divide."""
+    """Returns an edit by which the loop runs `statement`, in place of refusing a shard that its steps do not divide."""
     return "loop", GUARD, f"    import logging; warn = logging.getLogger().warning\n    {statement}\n    ranks.agree("
 
 

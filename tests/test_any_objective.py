@@ -1,4 +1,4 @@
-"""Mistakes in diffusion jobs that no formula is needed to find, each planted in a real trainer."""
+"""Plants mistakes in real diffusion trainers, and tests that each is found without a formula for the loss."""
 
 import shutil
 from typing import NamedTuple

@@ -7,7 +7,7 @@ from trainconform.fixtures.jobs.stand_ins.attention import flash_attn_varlen_fun
 
 
 def seen(bounds, longest, **options):
-    """With equal scores and one-hot values, an output is above 0 at the places that its token sees."""
+    """Returns the positions that each token sees. With equal scores and one-hot values, those outputs exceed 0."""
     zeros, bounds = torch.zeros(4, 1, 4), torch.tensor(bounds)
     output = flash_attn_varlen_func(zeros, zeros, torch.eye(4)[:, None], bounds, bounds, longest, longest, **options)
     return [row.nonzero().flatten().tolist() for row in output[:, 0]]

@@ -1,11 +1,9 @@
 """A job that is broken never exits 0, whether it was named or only found."""
 
-from functools import partial
-
 import pytest
 
 from tests.commands import checkout_to_launch, committed, trainconform
-from tests.forks import edited_example
+from tests.forks import example_fixture
 from tests.test_launches import STEP, SYNC, TOY, files_in, launched
 
 PARSER = "parser = argparse.ArgumentParser()\n"
@@ -14,9 +12,7 @@ REWARDS = '        rewards = torch.tensor([sample["reward"] for sample in group]
 UNKNOWN_MODEL = "train.sh", "stabilityai/stable-diffusion-3.5-medium", "acme/painter"
 
 
-@pytest.fixture
-def toy(tmp_path):
-    return partial(edited_example, "toy_launch", tmp_path / "toy")
+toy = example_fixture("toy_launch")
 
 
 def after(line, statement):

@@ -1,4 +1,4 @@
-"""Proof that every check can fail."""
+"""Proves that every check can fail, by running the laws on the faults in tests/broken."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A case says all that it holds, and the crossed cases hold what the report says of them."""
+"""Tests that a case's description is complete, and that the crossed cases cover what the report says they do."""
 
 from dataclasses import MISSING, fields, is_dataclass, replace
 from itertools import combinations, product
@@ -106,7 +106,7 @@ def features_of(case):
 
 
 def asked(probe, declared):
-    """The features of each chosen case that the trainer is really given."""
+    """Returns the features of each chosen case that the trainer is really given."""
     examination = Examination(Honest(declared))
     host, options = examination.host, examination.options
     setup = Setup(host, options, probe, modes(host, probe.contract, options)[0], "cpu", SharedValues(), Watcher())

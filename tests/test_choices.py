@@ -1,4 +1,4 @@
-"""Lawful choices pass in every contract that they reach, and a wrong declaration is told the right one."""
+"""Tests that lawful policies pass in every contract, and that a wrong declaration gets the right one as advice."""
 
 import pytest
 
@@ -21,7 +21,9 @@ REACHED = (
 
 def assert_all_hold(checks):
     assert with_outcome(checks, "passed")
-    assert not {check.id: check.message for check in checks.values() if check.outcome not in ("passed", "not-applicable")}
+    assert not {
+        check.id: check.message for check in checks.values() if check.outcome not in ("passed", "not-applicable")
+    }
 
 
 @pytest.mark.parametrize(

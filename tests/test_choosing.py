@@ -1,4 +1,4 @@
-"""Which of a trainer's many launches a default run takes."""
+"""Tests which of a trainer's many launches a default run takes."""
 
 from trainconform.fixtures.jobs.choosing import covering_most
 from trainconform.fixtures.jobs.scripts.command import Command

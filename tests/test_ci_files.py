@@ -1,4 +1,4 @@
-"""`trainconform init` and `trainconform ci`."""
+"""Tests the commands `trainconform init` and `trainconform ci`, and the files that they write."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def fork(tmp_path):
 
 
 def rendered(system, extras=()):
-    """With one stage on each device."""
+    """Renders a CI system's template with one stage on each device."""
     stages = [
         Namespace(name=device, job=f"stage_{device}", device=device, minutes=1, command=["true"], out=device)
         for device in ("cpu", "cuda")
@@ -43,7 +43,7 @@ def rendered(system, extras=()):
 
 
 def since_in(script, fork, **variables):
-    """What a job's own command reports of changed lines."""
+    """Runs a CI job's command, and returns what its report says of the changed lines."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     environment = os.environ | variables | {"PATH": path}
     subprocess.run(["sh", "-c", f"{script} --effort=quick --select=packing"], cwd=fork, env=environment, check=True)

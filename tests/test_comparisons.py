@@ -1,4 +1,4 @@
-"""Both comparisons, on jobs whose loss the oracle does not know: a TRL subclass, a loop, and a sampler of its own."""
+"""Tests the comparisons of layouts and of commits, on jobs whose loss the oracle does not know."""
 
 import shutil
 

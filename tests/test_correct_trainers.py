@@ -1,4 +1,4 @@
-"""No false alarm: correct trainers pass, under every policy, and only under their own."""
+"""Tests against false alarms: a correct trainer passes under the policies that it follows, and under no others."""
 
 from typing import get_args
 

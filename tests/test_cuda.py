@@ -1,4 +1,4 @@
-"""The model checks on a GPU: `pytest -m cuda`."""
+"""Runs the model checks on a GPU. Select these tests with `pytest -m cuda`."""
 
 import pytest
 

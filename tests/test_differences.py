@@ -1,4 +1,4 @@
-"""Where two recordings of a job part, and in which words."""
+"""Tests where two recordings of a job are found to differ, and how the difference is worded."""
 
 from tests.forks import edited_example
 from tests.recordings import recordings

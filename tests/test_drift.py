@@ -1,4 +1,4 @@
-"""A fork that has moved a seam is told what to write, and is never blamed for it."""
+"""Tests that a fork which has moved a function that the adapter calls gets advice, and is not blamed for a fault."""
 
 import re
 import shutil

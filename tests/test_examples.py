@@ -1,4 +1,4 @@
-"""Both ways to plug an adapter in, and installs as users make them."""
+"""Tests both ways to plug an adapter in, and installs the package as users do."""
 
 import os
 import shutil

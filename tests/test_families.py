@@ -1,4 +1,4 @@
-"""The laws on another model family than the default."""
+"""Tests the laws on a model family other than the default."""
 
 import pytest
 

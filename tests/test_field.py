@@ -1,4 +1,4 @@
-"""The record of real trainers, its runner and its page. `nox -s field` runs the rows themselves."""
+"""Tests the record of real trainers, its runner and its page. `nox -s field` runs the rows themselves."""
 
 import re
 import shutil

@@ -1,4 +1,4 @@
-"""What the launcher makes of the scripts and configurations of flow_grpo's forks."""
+"""Tests how the launcher reads the scripts and configurations of flow_grpo's forks."""
 
 import shutil
 from types import SimpleNamespace

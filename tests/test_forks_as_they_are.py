@@ -1,12 +1,11 @@
-"""What a fork may move or add without an adapter of its own, and a resume from its checkpoints."""
+"""Tests what a fork may move or add without an adapter of its own, and resuming from its checkpoints."""
 
 import shutil
-from functools import partial
 
 import pytest
 
 from tests.commands import checkout_to_launch, trainconform
-from tests.forks import edited_example
+from tests.forks import example_fixture
 from tests.test_launches import launched
 from tests.test_own_sampler import LOOP, UNKNOWN
 from trainconform.fixtures.jobs.documented import documented_commands
@@ -26,9 +25,7 @@ ANOTHER_NETWORK = [
 ]
 
 
-@pytest.fixture
-def toy(tmp_path):
-    return partial(edited_example, "toy_sampler", tmp_path / "toy")
+toy = example_fixture("toy_sampler")
 
 
 def with_settings(folder, lines, *options):

@@ -1,4 +1,4 @@
-"""What goes otherwise on a machine with a GPU, as far as it can be shown without one."""
+"""Tests what works differently on a machine with a GPU, as far as that can be shown without one."""
 
 import pytest
 import torch

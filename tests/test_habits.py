@@ -1,4 +1,4 @@
-"""What real trainers do with their process is no fault: naming CUDA, keeping one timer or group, compiling."""
+"""Tests that harmless habits of real trainers pass: naming CUDA, keeping one timer or group, and compiling."""
 
 import pytest
 

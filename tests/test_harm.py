@@ -1,4 +1,4 @@
-"""Only what harms in silence fails, and only the trainer's own warning ends the silence."""
+"""Tests that only silent harm fails a law, and that only the trainer's own warning counts as announcing it."""
 
 import pytest
 import torch

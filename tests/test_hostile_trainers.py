@@ -113,7 +113,7 @@ def wait_for(condition):
 
 @pytest.fixture
 def short_tmpdir(monkeypatch):
-    """Empty, and short enough that a run keeps its scratch there."""
+    """Gives an empty TMPDIR whose path is short enough that a run keeps its scratch folder there."""
     with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as folder:
         monkeypatch.setenv("TMPDIR", folder)
         yield Path(folder)

@@ -1,4 +1,4 @@
-"""The report of a failing run, in headless Chromium."""
+"""Tests the HTML report of a failing run in headless Chromium."""
 
 import shutil
 

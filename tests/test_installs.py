@@ -1,4 +1,4 @@
-"""What the extras install, the commands that we advise, and copies that lack the symlinks in src/trainconform/."""
+"""Tests what the extras install, the install commands that we advise, and copies without the package's symlinks."""
 
 import json
 import runpy

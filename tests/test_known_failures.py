@@ -1,4 +1,4 @@
-"""A known failure keeps CI green, and hides no other."""
+"""Tests that a known failure keeps CI green, and hides no other failure."""
 
 import shutil
 

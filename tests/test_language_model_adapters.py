@@ -1,4 +1,4 @@
-"""The verl and TRL adapters on the installed packages and edited copies of them."""
+"""Tests the verl and TRL adapters on the installed packages, and on edited copies of them."""
 
 import importlib.util
 import shutil

@@ -1,14 +1,21 @@
-"""Launches as a user meets them: the report, bad input, and trainers that misbehave."""
+"""Tests launches as a user meets them: the report, bad input, and trainers that misbehave."""
 
 import sys
 import uuid
-from functools import partial
 
 import pytest
 
 from tests.broken.launch import RAW_REWARDS
 from tests.commands import FORK, assert_usage_error, marked_processes, trainconform
-from tests.forks import OF_LANGUAGE_JOBS, ONLY_ON_REQUEST, Fork, edited_example, examine, with_outcome, write_fork
+from tests.forks import (
+    OF_LANGUAGE_JOBS,
+    ONLY_ON_REQUEST,
+    Fork,
+    examine,
+    example_fixture,
+    with_outcome,
+    write_fork,
+)
 from trainconform.conformance import all_laws
 from trainconform.contract.trace import storage
 from trainconform.fixtures.hosting.scripts import import_file
@@ -26,13 +33,11 @@ SYNC = "    server.push(dict(model.named_parameters()))\n"
 STEP = "    optimizer.step()\n"
 
 
-@pytest.fixture
-def toy(tmp_path):
-    return partial(edited_example, "toy_launch", tmp_path / "toy")
+toy = example_fixture("toy_launch")
 
 
 def launched(folder, *named, may_fork=True):
-    """The results of the launches, run in this process."""
+    """Runs the launches in this process. Returns their results, and the witness of each broken law by the law's id."""
     adapter = import_file(folder / "adapter.py").Toy(folder)
     examination = Examination(adapter, Options(may_fork=may_fork, launches=named), selected=all_laws())
     sweep = examination.sweep(LAUNCHES, "cpu")

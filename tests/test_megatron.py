@@ -1,4 +1,4 @@
-"""slime and miles on Megatron, and what stands in for the rest of it."""
+"""Tests the adapters of slime and miles on Megatron, and the stand-ins for the parts of Megatron that do not run."""
 
 import shutil
 from importlib import import_module

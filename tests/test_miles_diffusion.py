@@ -1,4 +1,4 @@
-"""miles_diffusion's adapter: its policies, the options that shrink with others, and launches of edited checkouts."""
+"""Tests miles_diffusion's adapter: its policies, the options that shrink together, and launches of edited checkouts."""
 
 import shutil
 from importlib.util import find_spec

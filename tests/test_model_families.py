@@ -1,13 +1,12 @@
-"""Models that only a trainer's own sampler can drive: those with input images, Z-Image, and a user's own."""
+"""Tests the models that only a trainer's own sampler can drive: those with input images, Z-Image, and a user's own."""
 
 import shutil
-from functools import partial
 
 import pytest
 import torch
 
 from tests.commands import ROOT, checkout_to_launch, trainconform
-from tests.forks import edited_example
+from tests.forks import example_fixture
 from tests.test_launches import launched
 from trainconform.contract.errors import CannotRun, NotSupported
 from trainconform.fixtures.checkpoints.diffusion import input_images
@@ -79,9 +78,7 @@ AURA_FLOW = with_model(
 IN_TRAINING = "transition(latents[step], step, text)"
 
 
-@pytest.fixture
-def toy(tmp_path):
-    return partial(edited_example, "toy_sampler", tmp_path / "toy")
+toy = example_fixture("toy_sampler")
 
 
 @pytest.mark.parametrize(

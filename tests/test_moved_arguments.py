@@ -1,4 +1,4 @@
-"""The adapters of diffusion trainers on forks that have moved or renamed things."""
+"""Tests the adapters of diffusion trainers on forks that have moved or renamed functions and arguments."""
 
 from importlib import import_module
 from pathlib import Path

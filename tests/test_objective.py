@@ -163,7 +163,7 @@ def test_an_overflow_of_fp32_only_warns(tmp_path):
 
 
 class RecordingAdapter(Reference):
-    """The reference trainer, without the options that it `lacks`. It records each job that it is given."""
+    """Runs the reference trainer without the options that it `lacks`, and records each job that it is given."""
 
     def __init__(self, *lacks):
         self.lacks = set(lacks)

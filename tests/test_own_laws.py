@@ -1,4 +1,4 @@
-"""A user's own laws, over the record of a run."""
+"""Tests the laws that users write themselves, which judge the record of a run."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A GRPO loop that the suite has never seen, given a few lines of settings."""
+"""Tests a hand-written GRPO loop, of which the suite knows only a few lines of settings."""
 
 import shutil
 

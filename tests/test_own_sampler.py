@@ -1,12 +1,11 @@
-"""Launches in which each rank samples with the model that it trains."""
+"""Tests launches in which each rank samples with the model that it trains."""
 
 import shutil
-from functools import partial
 
 import pytest
 
 from tests.commands import checkout_to_launch, committed, trainconform
-from tests.forks import edited_example
+from tests.forks import example_fixture
 from tests.own_objective import edit
 from tests.test_launches import launched
 from tests.test_since import marked
@@ -61,9 +60,7 @@ FAULTS = {
 }
 
 
-@pytest.fixture
-def toy(tmp_path):
-    return partial(edited_example, "toy_sampler", tmp_path / "toy")
+toy = example_fixture("toy_sampler")
 
 
 def test_the_example_is_conformant_on_plain_data_parallel_and_says_so(toy):

@@ -1,4 +1,7 @@
-"""A pin holds all that a fault does and none of the words. Whole runs with pins are in test_known_failures.py."""
+"""Tests that a pin, the fingerprint of a known failure, depends on all that the fault does and on no wording.
+
+Whole runs with pins are in test_known_failures.py.
+"""
 
 import runpy
 
@@ -21,7 +24,7 @@ from trainconform.runner.known import apply_known_failures
 
 
 def judged(adapter, law_id, pinned=None, *, case=None, strict=False, **options):
-    """The law's check, with the pins of the check `pinned` as its known failure."""
+    """Runs a law and returns its check. The pins of the check `pinned` are declared as its known failure."""
     law = all_laws()[law_id]
     examination = Examination(adapter, Options(may_fork=True, surveyed=[law_id], **options), selected=[law_id])
     sweeps = [examination.sweep(probe, "cpu", case and ("default", case)) for probe in law.probes]

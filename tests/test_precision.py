@@ -1,4 +1,4 @@
-"""TF32, turned on by a user's process or by the trainer."""
+"""Tests runs in which the user's process or the trainer has turned TF32 on."""
 
 import pytest
 import torch

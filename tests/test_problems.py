@@ -1,4 +1,4 @@
-"""One fault, one finding."""
+"""Tests that one fault is reported as one finding, even if it breaks several laws."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Jobs on real ray, and what can go wrong around them."""
+"""Tests jobs on real ray, and what can go wrong around them."""
 
 import io
 import os
@@ -57,7 +57,7 @@ USUAL_PORTS = 6379, 8265, 10001, 29500
 
 
 def toy_on_ray(folder, work=None):
-    """With `work`, two more actors run that statement after the first step."""
+    """Writes the toy trainer on ray. With `work`, two more actors run that statement after the optimizer's step."""
     helpers = "helpers = [ray.remote(helper.Helper).remote() for _ in range(2)]\n"
     edits = [
         ("train.py", "for iteration in", f"import helper\n{helpers}for iteration in"),

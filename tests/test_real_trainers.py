@@ -1,4 +1,4 @@
-"""Real trainers, from checkouts under $TRAINCONFORM_CHECKOUTS. What is expected was reproduced with their own code."""
+"""Tests real trainers from $TRAINCONFORM_CHECKOUTS. Each expected result was reproduced with the trainer's own code."""
 
 import shutil
 from importlib.util import find_spec
@@ -97,7 +97,7 @@ def test_miles_runs_on_spawned_ranks_too():
 
 
 def miles_with_an_extra_micro_batch(folder):
-    """The last rank also gets the remainder, and the count guard never fires."""
+    """Writes a copy of miles_diffusion whose last rank also gets the remainder, and whose count guard never fires."""
     shutil.copytree(checkout("miles_diffusion-f752c7f") / "miles", folder / "miles")
     file = folder / "miles/utils/train_data_utils.py"
     text = file.read_text().replace("if any(counts != local_microbatch_counts", "if any(False")

@@ -1,4 +1,4 @@
-"""Merging, comparing and reading stored reports and cases."""
+"""Tests merging, comparing and reading stored reports and cases."""
 
 import json
 import shutil

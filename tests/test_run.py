@@ -1,4 +1,4 @@
-"""`trainconform run`, `replay` and `checks`, from the outside."""
+"""Tests `trainconform run`, `replay` and `checks` from the command line."""
 
 import shlex
 import subprocess

@@ -1,4 +1,4 @@
-"""What a verdict says of its own limits, and what may not pass for one."""
+"""Tests what a verdict says of its own limits, and which runs must not count as a pass."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""The reader of launch scripts. Every script here is our own, and only the harmless ones go to a real bash."""
+"""Tests the reader of launch scripts. Every script here is our own, and only the harmless ones go to a real bash."""
 
 import re
 import shutil

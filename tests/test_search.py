@@ -1,3 +1,5 @@
+"""Tests that a seed draws the same random cases, whichever modules have been imported."""
+
 import sys
 
 from hypothesis import strategies as st

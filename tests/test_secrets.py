@@ -1,13 +1,12 @@
 """Secrets reach no report and no terminal, and hiding them never changes the job."""
 
 import json
-from functools import partial
 
 import pytest
 import yaml
 
 from tests.commands import checkout_to_launch, committed, trainconform
-from tests.forks import edited_example
+from tests.forks import example_fixture
 from tests.test_broken_launches import PARSED, PARSER, after
 from tests.test_launches import TOY, launched
 from trainconform.reports.secrets import hidden, secrets_in, secrets_in_words
@@ -15,9 +14,7 @@ from trainconform.reports.secrets import hidden, secrets_in, secrets_in_words
 RANDOM = "9f8e7d6c5b4a39281706f5e4d3c2b1a098765432"
 
 
-@pytest.fixture
-def toy(tmp_path):
-    return partial(edited_example, "toy_launch", tmp_path / "toy")
+toy = example_fixture("toy_launch")
 
 
 @pytest.mark.parametrize(

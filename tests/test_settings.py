@@ -1,4 +1,4 @@
-"""Settings, known failures, scenarios and stages."""
+"""Tests reading the settings, with their known failures, scenarios and stages."""
 
 import codecs
 

@@ -1,4 +1,4 @@
-"""The stand-in for sglang's diffusion server. What is expected was read in the source of sglang 0.5.17."""
+"""Tests the stand-in for sglang's diffusion server. What is expected was read in the source of sglang 0.5.17."""
 
 import json
 import math
@@ -46,7 +46,7 @@ def tensor(wire):
 
 
 class Server:
-    """One at port 1, behind a router at port 9, with the observer in this process."""
+    """Runs a stand-in server at port 1, behind a router at port 9, with the observer in this process."""
 
     def __init__(self, folder, monkeypatch):
         declared = Declared("default", {kind: kind() for kind in CONTRACTS.values()})
@@ -72,7 +72,7 @@ class Server:
         return self.update(tensors, weight_update_mode="lora_merge", **fields)
 
     def served(self):
-        """What it holds, as the laws see it."""
+        """Requests a sample, and returns the `Served` event, from which the laws learn the server's weights."""
         self.generate(rollout_sde_step_indices=[])
         return list(self.sampler.trace.all(Served))[-1]
 

@@ -1,4 +1,4 @@
-"""The sampler's front for sglang, with a planner in this process in place of the observer."""
+"""Tests the stand-in for sglang's language server, with a planner in this process in place of the observer."""
 
 import json
 import socket
@@ -35,7 +35,7 @@ NORM = "model.norm.weight"
 
 
 class Ended(BaseException):
-    """The run would have been ended, with this outcome."""
+    """This is raised, with the outcome, where a real run would have been ended."""
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""`--since`: which changed lines ran under a law."""
+"""Tests `--since`, which reports the changed lines that ran under a law."""
 
 import importlib
 import multiprocessing
@@ -34,7 +34,7 @@ def fork(tmp_path):
 
 
 def marked(done, *, ran):
-    """The text of the changed lines."""
+    """Returns the text of the changed lines that ran, or of those that did not."""
     files = read_report(done.folder).since.files
     return [line.text.strip() for changed in files for line in changed.lines if line.ran is ran]
 

@@ -1,4 +1,4 @@
-"""A slime without `build_dp_schedule`, under the shipped adapter and under the field record's."""
+"""Tests a slime without `build_dp_schedule`, under the shipped adapter and under that of the field record."""
 
 from benchmarks.field.adapters.slime_adapter import PacksOnEachRank
 from tests.forks import examine

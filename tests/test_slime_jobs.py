@@ -1,4 +1,4 @@
-"""Launches of slime and miles, whose train.py runs whole on real ray and megatron-core."""
+"""Tests launches of slime and miles, whose train.py runs whole on real ray and megatron-core."""
 
 import pytest
 

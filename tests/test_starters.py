@@ -1,4 +1,4 @@
-"""What the programs that start a trainer take from variables and files."""
+"""Tests what the programs that start a trainer take from environment variables and files."""
 
 import pytest
 

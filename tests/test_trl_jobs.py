@@ -1,4 +1,4 @@
-"""Users' TRL scripts and configs, run whole on the real TRL."""
+"""Tests users' TRL scripts and configs by running them whole on the real TRL."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""The tutorials' commands, run as they are printed, and the words that the page on errors quotes."""
+"""Runs the tutorials' commands as they are printed, and checks the messages that the page on errors quotes."""
 
 import os
 import re

@@ -30,7 +30,7 @@ FILES = {
 
 @pytest.fixture
 def write(tmp_path):
-    """`T` in a script stands for the training command."""
+    """Gives a function that writes a script and its files. `T` in a script stands for the training command."""
 
     def writer(script, command):
         for name, text in (FILES | {"scripts/run.sh": script}).items():

@@ -1,4 +1,4 @@
-"""Launches of verl, whose entry point runs whole on real ray."""
+"""Tests launches of verl, whose entry point runs whole on real ray."""
 
 import shutil
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""Launches of verl-omni, whose entry point and sampling pipeline run whole on real ray."""
+"""Tests launches of verl-omni, whose entry point and sampling pipeline run whole on real ray."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ RENAMING = """
 """
 
 
-class Mistake(NamedTuple):
+class OmniMistake(NamedTuple):
     law: str
     says: str
     file: str
@@ -34,28 +34,28 @@ class Mistake(NamedTuple):
 
 
 MISTAKES = {
-    "rewards in another order": Mistake(
+    "rewards in another order": OmniMistake(
         "launch.gradient",
         "the gradient is not the oracle's",
         TRAINER,
         '["sample_level_scores"] = reward_tensor',
         '["sample_level_scores"] = reward_tensor.roll(1, 0)',
     ),
-    "a loss that grows with the micro-batches": Mistake(
+    "a loss that grows with the micro-batches": OmniMistake(
         "launch.gradient",
         "the gradient is not the oracle's",
         "workers/engine/fsdp/diffusers_impl.py",
         "len(micro_batches) * num_timesteps",
         "num_timesteps",
     ),
-    "an old adapter that stays in the server": Mistake(
+    "an old adapter that stays in the server": OmniMistake(
         "launch.weight-sync",
         "still the checkpoint's",
         "workers/rollout/vllm_rollout/utils.py",
         "self.remove_lora(VLLM_LORA_INT_ID)",
         "pass",
     ),
-    "the window's first timestep for all of it": Mistake(
+    "the window's first timestep for all of it": OmniMistake(
         "launch.on-policy",
         "the model was given the time",
         f"{PIPELINE}/diffusers_training_adapter.py",
@@ -75,7 +75,7 @@ def run(source, folder, *launches, laws=OF_ONE_RUN, has_its_verl=True):
 
 @pytest.fixture
 def mended(tmp_path):
-    """A copy whose server finds every layer of the adapter."""
+    """Gives a copy of verl-omni whose server finds every layer of the LoRA adapter."""
     ignored = shutil.ignore_patterns(".git", "docs", "tests")
     source = shutil.copytree(checkout_to_launch(OMNI), tmp_path / "fork", ignore=ignored)
     with (source / "verl_omni" / PIPELINE / "vllm_omni_rollout_adapter.py").open("a", encoding="utf-8") as file:

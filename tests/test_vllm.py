@@ -1,4 +1,4 @@
-"""The sampler's front for vLLM, with no trainer. A script of tokens stands in the planner's place."""
+"""Tests the stand-in for vLLM without a trainer. A fixed list of tokens takes the planner's place."""
 
 import json
 import math
@@ -40,7 +40,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def heard(checkpoint, monkeypatch):
-    """The requests and the events that reach the observer."""
+    """Replaces the observer, and gives the list of the requests and events that reach it."""
     events = []
 
     def call_observer(message, *arguments):

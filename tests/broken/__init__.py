@@ -1,4 +1,4 @@
-"""Small, realistic faults that show that the laws can fail. Each is an edit of a correct trainer's source.
+"""Holds small, realistic faults that show that the laws can fail. Each is an edit of a correct trainer's source.
 
 Every module of this package has a list `FAULTS`, in which each fault names the laws that must reject it.
 """

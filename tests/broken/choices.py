@@ -1,4 +1,4 @@
-"""Faults in trainers that declare a policy other than the default. The declaration must excuse nothing else."""
+"""Lists faults in trainers that declare a non-default policy. The declaration must excuse nothing else."""
 
 from tests.broken import fault
 from trainconform.policies import Advantages, Gradient, Guidance, Prompts, Sde, Sigmas, Split

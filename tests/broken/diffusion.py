@@ -1,4 +1,4 @@
-"""Faults in a diffusion trainer's conditioning, guidance, SDE step and loss, between a micro-batch and its gradient."""
+"""Lists faults in a diffusion trainer's conditioning, guidance, SDE step and loss."""
 
 from tests.broken import fault
 

@@ -1,4 +1,4 @@
-"""Faults that show only where two features meet, on a later rollout, or at a larger size."""
+"""Lists faults that show only where two features meet, on a later rollout, or at a larger size."""
 
 from tests.broken import fault
 

@@ -1,4 +1,4 @@
-"""Faults that only a whole launch shows, anywhere from the job's options to its checkpoint."""
+"""Lists faults that only a whole launch shows, anywhere from the job's options to its checkpoint."""
 
 from tests.broken import fault
 from tests.broken.ranks import BACKWARD

@@ -1,4 +1,4 @@
-"""Faults between a language model's rewards and its optimizer."""
+"""Lists faults between a language model's rewards and its optimizer."""
 
 from tests.broken import fault
 

@@ -1,4 +1,4 @@
-"""Faults in flattening rollouts into train pairs, splitting those among ranks, and cutting them into micro-batches."""
+"""Lists faults in flattening rollouts into train pairs, and in dividing the pairs among ranks and micro-batches."""
 
 from tests.broken import fault
 

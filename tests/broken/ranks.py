@@ -1,4 +1,4 @@
-"""Faults that show only on several ranks."""
+"""Lists faults that show only on several ranks."""
 
 from tests.broken import fault
 from tests.broken.pairs import BOUNDS, LAST_RANK_TAKES_THE_REST

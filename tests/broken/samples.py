@@ -1,4 +1,4 @@
-"""Faults in drawing prompts, normalising rewards and packing samples."""
+"""Lists faults in drawing prompts, normalising rewards and packing samples."""
 
 from tests.broken import fault
 

@@ -1,4 +1,4 @@
-"""Faults in the normalisation of a language model's loss."""
+"""Lists faults in the normalisation of a language model's loss."""
 
 from tests.broken import fault
 

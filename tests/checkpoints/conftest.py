@@ -1,4 +1,4 @@
-"""The fixtures import on use, so that this file loads where transformers is missing and the tests are skipped."""
+"""Defines the checkpoint tests' fixtures. They import on use, so that this file loads without transformers."""
 
 import pytest
 

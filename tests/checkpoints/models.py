@@ -1,4 +1,4 @@
-"""Which models this transformers has, and how far an input moves a model's last hidden state."""
+"""Finds which models the installed transformers has, and measures how far an input moves a last hidden state."""
 
 import pytest
 import transformers

@@ -21,7 +21,7 @@ def pictures():
 
 
 def assert_sees_images(folder, encode):
-    """`encode` turns an image into the model's inputs."""
+    """Asserts that the model is tiny and that its output depends on the image, which `encode` turns into inputs."""
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     assert model.num_parameters(exclude_embeddings=True) < 2_000_000
     red, blue, wide = (last_state(model, **encode(image)) for image in pictures())
@@ -44,7 +44,7 @@ def test_gemma3_has_a_working_processor(store, tmp_path):
 
 
 def vision_files(folder, model_type, config, image_processor, processor=None):
-    """The token for an image is <image>."""
+    """Writes the small files of a vision-language checkpoint whose image token is <image>."""
     skip_without(model_type)
     folder.mkdir()
     markers = ["<image>", "<start>", "<fake_token_around_image>", "<global-img>"]
@@ -60,7 +60,7 @@ def vision_files(folder, model_type, config, image_processor, processor=None):
 
 
 def image_processor_of(folder, module, name):
-    """Without torchvision, transformers 5 offers some of its PIL image processors only in their own modules."""
+    """Loads a PIL image processor. Without torchvision, transformers 5 offers some only in their own modules."""
     try:
         found = getattr(import_module(f"transformers.models.{module}.image_processing_pil_{module}"), f"{name}Pil")
     except ImportError:

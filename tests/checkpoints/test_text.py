@@ -1,4 +1,4 @@
-"""Tiny checkpoints load like real ones, keep what matters of them, and make faults plain to see."""
+"""Tests that tiny checkpoints load like real ones, keep the settings that matter, and make faults easy to see."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def load(checkpoint):
 
 
 def cached(cache, name):
-    """An empty snapshot of `name`, laid out as the hub's client does it."""
+    """Creates an empty snapshot of `name` in the cache, laid out as the hub's client does it."""
     repository = cache / f"models--{name.replace('/', '--')}"
     (repository / "refs").mkdir(parents=True)
     (repository / "refs/main").write_text("a" * 40)

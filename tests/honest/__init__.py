@@ -1,4 +1,4 @@
-"""A second correct trainer, which follows any choice of policies and is written differently from the reference.
+"""Holds a second correct trainer, which follows any choice of policies and is written unlike the reference.
 
 A law that rejects it has raised a false alarm.
 """

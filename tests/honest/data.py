@@ -1,4 +1,4 @@
-"""The parts of the honest trainer that need no model: pairs, shards, micro-batches, prompts and advantages.
+"""Implements the honest trainer's pairs, shards, micro-batches, prompts and advantages, which need no model.
 
 Unlike the reference trainer, it refuses input with `assert` and announces drops with `warnings`.
 """
@@ -138,7 +138,7 @@ def pack_rank(case, lengths, policy, *, agree=True):
 
 
 class PassSampler:
-    """A prompt sampler without `set_epoch`, for which each pass over it is an epoch."""
+    """Samples prompts without `set_epoch`, so that each pass over the sampler is an epoch."""
 
     def __init__(self, case, rank, policy):
         assert case.repeats >= policy.min_repeats, "too few repeats"

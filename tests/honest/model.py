@@ -1,4 +1,4 @@
-"""The parts of the honest trainer that use the model: conditioning, guidance, the SDE step and the training loop."""
+"""Implements the honest trainer's conditioning, guidance, SDE step and training loop, which use the model."""
 
 import math
 import random
@@ -13,10 +13,10 @@ from tests.honest import data
 
 
 class Habits(NamedTuple):
-    """Ways of computing that are all correct but round differently, and that the tolerances must allow for."""
+    """Chooses among correct ways of computing that round differently. The tolerances must allow for each."""
 
     backwards: bool = True
-    """Whether it goes through a step's pairs from the last to the first."""
+    """If set, the trainer goes through a step's pairs from the last to the first."""
     own_size: int | None = None
     """If set, each micro-batch is cut further into parts of this size."""
     math_attention: bool = False

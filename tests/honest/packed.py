@@ -1,4 +1,4 @@
-"""A correct language-model trainer that works unlike the reference.
+"""Implements a correct language-model trainer that works unlike the reference.
 
 It shuffles, packs its rows without padding, uses the REINFORCE loss, and sums the gradients over ranks itself.
 """

@@ -1,4 +1,4 @@
-"""Objectives that a user declares in a file of their own."""
+"""Holds the helpers for testing objectives that users declare in a file of their own."""
 
 HEAD = "import torch\nfrom trainconform.objective import ScoredPair, ScoredTokens, advantages, law, term, weight\n"
 

@@ -1,4 +1,4 @@
-"""A diffusion launch whose objective is changed on purpose."""
+"""Tests diffusion launches whose objective is changed on purpose."""
 
 import shutil
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A language job whose objective is changed on purpose."""
+"""Tests language jobs whose objective is changed on purpose."""
 
 import shutil
 from dataclasses import replace

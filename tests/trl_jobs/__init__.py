@@ -1,4 +1,4 @@
-"""A user's project that trains with TRL: a script, subclasses, the small files of checkpoints, and rows of data."""
+"""Writes a user's TRL project: a script, subclasses, the small files of checkpoints, and rows of data."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""A TRL script whose trainer and config the command line chooses: train.py TRAINER [FIELD=VALUE ...]."""
+"""Trains with TRL. The command line chooses the trainer and config: train.py TRAINER [FIELD=VALUE ...]."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Subclasses of TRL's trainer, each with one change."""
+"""Defines subclasses of TRL's trainer, each with one change."""
 
 from unittest.mock import patch
 
@@ -50,7 +50,7 @@ class MeanByMicroBatch(GRPOTrainer):
 
 
 class SoftByMicroBatch(GRPOTrainer):
-    """TRL's soft clip, with a mean over the tokens of each micro-batch in place of one over each sample's."""
+    """Uses TRL's soft clip, but averages over the tokens of each micro-batch in place of those of each sample."""
 
     def _compute_loss(self, model, inputs):
         lengths = inputs["completion_mask"].sum(1).float()
@@ -77,7 +77,7 @@ class OwnLoss(GRPOTrainer):
 
 
 class PromptCut(GRPOTrainer):
-    """Only the longest prompts are cut."""
+    """Cuts the last two tokens off the longest prompts only."""
 
     def _tokenize_prompts(self, prompts):
         ids, *rest = super()._tokenize_prompts(prompts)

@@ -1,1 +1,1 @@
-"""Whole jobs of verl, as its users launch them."""
+"""Holds the data for testing whole jobs of verl, as its users launch them."""

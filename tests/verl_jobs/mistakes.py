@@ -1,4 +1,4 @@
-"""Edits of verl at commit 1dda039: (file under verl/, old text, new text)."""
+"""Lists faulty edits of verl at commit 1dda039, each as (file under verl/, old text, new text)."""
 
 LORA = "examples/tuning/lora/run_qwen3_8b_fsdp.sh"
 _ENGINE, _TRAINER = "workers/engine/fsdp/transformer_impl.py", "trainer/ppo/v1/trainer_base.py"
