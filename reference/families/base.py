@@ -53,14 +53,20 @@ class Family:
         network: str = MAIN_NETWORK,
         dynamics: Dynamics | None = None,
     ) -> torch.Tensor:
-        """Runs the model without guidance. A sample's input image follows its latent, as further tokens or channels."""
+        """Runs the model without guidance."""
+        arguments = self._arguments(model, latents, times, texts, dynamics or Dynamics())
+        return self._velocity_in(model.call(network, {"return_dict": False} | arguments)[0], latents)
+
+    def _arguments(
+        self, model: Model, latents: torch.Tensor, times: Sequence[float], texts: Sequence[Text], dynamics: Dynamics
+    ) -> dict[str, Any]:
+        """Builds the forward's arguments. A sample's input image follows its latent, as further tokens or channels."""
         images = [text.image for text in texts if text.image is not None]
         joined = torch.cat([latents, torch.stack(images).to(latents)], dim=1) if images else latents
-        arguments = {
-            "hidden_states": joined,
-            "timestep": torch.tensor(times, dtype=torch.float64),
-            "return_dict": False,
-        }
-        arguments |= self.conditioning(model, texts) | self.embedded(dynamics or Dynamics(), len(latents))
-        velocity: torch.Tensor = model.call(network, arguments)[0]
-        return velocity[:, : latents.shape[1]]
+        arguments = {"hidden_states": joined, "timestep": torch.tensor(times, dtype=torch.float64)}
+        return arguments | self.conditioning(model, texts) | self.embedded(dynamics, len(latents))
+
+    def _velocity_in(self, output: Any, latents: torch.Tensor) -> torch.Tensor:
+        """Extracts the latents' velocities from the model's output, which may also cover the input images."""
+        velocity: torch.Tensor = output[:, : latents.shape[1]]
+        return velocity

@@ -13,25 +13,13 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.nn import Module
 
+    from trainconform.contract import data
     from trainconform.contract.cases.samples import PackingCase, PromptsCase
-    from trainconform.contract.data import (
-        Completion,
-        Job,
-        ObjectiveJob,
-        Pair,
-        PairId,
-        Payload,
-        PlannedStep,
-        Rollout,
-        SdeStep,
-        Text,
-        TokenJob,
-    )
     from trainconform.contract.launcher import Launcher
 
 
 class Flatten(Protocol):
-    def flatten(self, rollouts: list[Rollout]) -> Payload[Pair]:
+    def flatten(self, rollouts: list[data.Rollout]) -> data.Payload[data.Pair]:
         """The trainer's train pairs for these rollouts, in its order."""
 
 
@@ -43,7 +31,7 @@ class Sigmas(Protocol):
 
 
 class Split(Protocol):
-    def split(self, payload: Payload[PairId], ranks: int) -> Sequence[Payload[PairId]]:
+    def split(self, payload: data.Payload[data.PairId], ranks: int) -> Sequence[data.Payload[data.PairId]]:
         """One shard for each rank."""
 
 
@@ -53,14 +41,14 @@ class Schedule(Protocol):
 
 
 class Conditioning(Protocol):
-    def collate(self, texts: list[Text]) -> Mapping[str, Any]:
+    def collate(self, texts: list[data.Text]) -> Mapping[str, Any]:
         """The conditioning keyword arguments of the mode's model family, for one micro-batch."""
 
 
 class Expand(Protocol):
     """Optional in the conditioning contract."""
 
-    def expand(self, text: Text, copies: int) -> Mapping[str, Any]:
+    def expand(self, text: data.Text, copies: int) -> Mapping[str, Any]:
         """As `collate`, by the trainer's cheaper path for a micro-batch of one sample."""
 
 
@@ -72,22 +60,22 @@ class Guidance(Protocol):
 
 
 class Sde(Protocol):
-    def log_prob(self, step: SdeStep, next_latent: Tensor) -> Tensor:
+    def log_prob(self, step: data.SdeStep, next_latent: Tensor) -> Tensor:
         """One log-probability for each row."""
 
 
 class Sample(Protocol):
     """Optional in the sde contract."""
 
-    def sample(self, step: SdeStep) -> tuple[Tensor, Tensor]:
+    def sample(self, step: data.SdeStep) -> tuple[Tensor, Tensor]:
         """A next latent as the trainer would store it, and its log-probability."""
 
 
 class Gradient(Protocol):
-    def dispatch(self, rollouts: list[Rollout], ranks: int) -> Sequence[Any]:
+    def dispatch(self, rollouts: list[data.Rollout], ranks: int) -> Sequence[Any]:
         """Flatten and split: one shard for each rank, in the trainer's own types."""
 
-    def train(self, job: Job, shard: Any) -> None:
+    def train(self, job: data.Job, shard: Any) -> None:
         """Run the trainer's whole loop on one rank's shard."""
 
 
@@ -99,7 +87,7 @@ class Ranks(Gradient, Protocol):
 class Packing(Protocol):
     """For the policy `planner="central"`."""
 
-    def pack(self, case: PackingCase) -> Sequence[PlannedStep]:
+    def pack(self, case: PackingCase) -> Sequence[data.PlannedStep]:
         """The plan of every step for all ranks."""
 
 
@@ -126,7 +114,7 @@ class Advantages(Protocol):
 class Tokens(Protocol):
     """Runs once on each rank, inside a process group. The suite averages the ranks' gradients, as DDP does."""
 
-    def train_tokens(self, job: TokenJob, completions: list[Completion]) -> None:
+    def train_tokens(self, job: data.TokenJob, completions: list[data.Completion]) -> None:
         """Run the trainer's whole loop on this rank's share of one generation batch, without KL or entropy terms.
 
         The loop may reorder the completions: the model sees which of them each step trains on.
@@ -139,7 +127,7 @@ class Objective(Protocol):
     def offers(self, options: frozenset[str], /) -> bool:
         """Whether the trainer can train with these options together. False for a name that you do not know."""
 
-    def train_objective(self, job: ObjectiveJob, completions: list[Completion]) -> None:
+    def train_objective(self, job: data.ObjectiveJob, completions: list[data.Completion]) -> None:
         """Run the trainer from this rank's rewards to its last optimizer step, under `job.recipe`.
 
         Over the ranks in order, each `job.recipe.group_size` rollouts answer one prompt.

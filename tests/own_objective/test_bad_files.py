@@ -56,9 +56,8 @@ def test_a_formula_that_fails_is_an_error(text, law, words, tmp_path):
 def test_laws_are_collected_and_the_file_is_loaded_once_and_survives_pickling(tmp_path):
     path = declared(tmp_path, BY_TIMESTEP, '@law\ndef mine(trace):\n    """It holds."""\n')
     loaded = load_objective_file(path)
-    assert [(law.__name__, law.__doc__, law.__code__.co_firstlineno) for law in loaded.laws] == [
-        ("mine", "It holds.", 7)
-    ]
+    laws = [(law.__name__, law.__doc__, law.__code__.co_firstlineno) for law in loaded.laws]
+    assert laws == [("mine", "It holds.", 7)]
     assert pickle.loads(pickle.dumps(loaded)) is loaded is load_objective_file(path)
     assert loaded.of_pairs and not loaded.of_tokens and not load_objective_file(None).laws
     assert list(tmp_path.iterdir()) == [tmp_path / "objective.py"]

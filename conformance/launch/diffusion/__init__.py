@@ -4,7 +4,7 @@ GRPO trains on pairs, which are single denoising steps of its samples. Other obj
 forwards, each traced back to its sample. A law that differs between the two chooses in its own module.
 """
 
-from trainconform.conformance.launch.diffusion import (
+from trainconform.conformance.launch.diffusion import (  # noqa: F401
     endings,
     gradient,
     groups,
@@ -16,16 +16,3 @@ from trainconform.conformance.launch.diffusion import (
     update,
     weight_sync,
 )
-
-__all__ = [
-    "endings",
-    "gradient",
-    "groups",
-    "on_policy",
-    "options",
-    "resume",
-    "rewards",
-    "trains_once",
-    "update",
-    "weight_sync",
-]

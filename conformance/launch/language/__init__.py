@@ -4,7 +4,7 @@ They work on each token's weight, which is how strongly a step's gradient raises
 `gradient` needs to know the loss.
 """
 
-from trainconform.conformance.launch.language import (
+from trainconform.conformance.launch.language import (  # noqa: F401
     endings,
     gradient,
     groups,
@@ -19,19 +19,3 @@ from trainconform.conformance.launch.language import (
     update,
     weight_sync,
 )
-
-__all__ = [
-    "endings",
-    "gradient",
-    "groups",
-    "on_policy",
-    "options",
-    "prompts",
-    "reference",
-    "resume",
-    "rewards",
-    "tokens",
-    "trains_once",
-    "update",
-    "weight_sync",
-]

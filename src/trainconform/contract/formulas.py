@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
+from trainconform.contract.context import temporarily_set
+
 POLICY, KL, ENTROPY = "policy", "KL", "entropy"
 """The names of the suite's own loss terms."""
 
@@ -62,11 +64,8 @@ _COLLECTED: ContextVar[list[Formula] | None] = ContextVar("collected", default=N
 def collecting() -> Iterator[list[Formula]]:
     """Yields a list to which every function that is decorated within the block is added."""
     collected: list[Formula] = []
-    token = _COLLECTED.set(collected)
-    try:
+    with temporarily_set(_COLLECTED, collected):
         yield collected
-    finally:
-        _COLLECTED.reset(token)
 
 
 def _declare(role: Role, function: object, terms: tuple[str, ...] = ()) -> Formula:
