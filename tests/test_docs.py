@@ -8,6 +8,10 @@ from tests.commands import ROOT
 from tests.generated import PAGES
 from trainconform import protocols
 from trainconform.contract.job import JOB_OPTION_KEYS, LAYOUT_OPTION_KEYS, OBJECTIVE_OPTION_KEYS, JobSettings
+from trainconform.contract.launcher import Launcher
+from trainconform.contract.policies import CONTRACTS, choices
+from trainconform.contract.scenario import Scenario
+from trainconform.contract.token_recipe import OPTIONS
 from trainconform.runner.settings import Settings, StageSettings, settings_in
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,18 +27,35 @@ def test_generated_pages_are_current(name):
     assert page(name) == PAGES[name](), "run `python -m tests.generated`"
 
 
+def test_every_policy_is_explained_with_its_values():
+    entries = page("docs/policies.md").split("\n- ")
+    for contract in CONTRACTS:
+        for name, values in choices(contract).items():
+            entry = next((entry for entry in entries if f"`{contract}.{name}`" in entry), None)
+            assert entry, f"{contract}.{name}"
+            words = set(re.findall(r"(?:^|\| )([a-z][\w-]*)(?= \||$)", values)) - {"true", "false"}
+            assert not {word for word in words if f"`{word}`" not in entry}, f"{contract}.{name}"
+
+
 def test_every_setting_is_explained():
-    keys = {name.replace("_", "-") for kind in (Settings, StageSettings) for name in kind.model_fields}
+    keys = {name.replace("_", "-") for kind in (Settings, Scenario, StageSettings) for name in kind.model_fields}
     assert not {key for key in keys if f"`{key}`" not in page("docs/settings.md")}
     of_jobs = (*JobSettings.model_fields, *JOB_OPTION_KEYS, *OBJECTIVE_OPTION_KEYS, *LAYOUT_OPTION_KEYS)
     text = page("docs/language-jobs.md") + page("docs/model-families.md")
     assert not {name for name in of_jobs if not re.search(rf"`(job\.)?{name.replace('_', '-')}[` ]", text)}
 
 
-def test_every_method_of_an_adapter_has_the_docstring_that_the_manual_points_to():
+def test_every_method_of_an_adapter_is_explained():
     kinds = [kind for kind in vars(protocols).values() if getattr(kind, "__module__", "") == protocols.__name__]
-    methods = [method for kind in kinds for name, method in vars(kind).items() if not name.startswith("_")]
-    assert methods and not [method for method in methods if not method.__doc__]
+    methods = {name: method for kind in kinds for name, method in vars(kind).items() if not name.startswith("_")}
+    assert methods and not [name for name in methods if f"`{name}(" not in page("docs/adapters.md")]
+    assert all(method.__doc__ for method in methods.values()), "`trainconform checks` prints them"
+    assert not [name for name in OPTIONS if f"`{name}`" not in page("docs/objective.md") + page("docs/policies.md")]
+
+
+def test_every_member_of_a_launcher_is_explained():
+    members = {name for name in vars(Launcher) if not name.startswith("_")} - {"needs"}
+    assert not {name for name in members if not re.search(rf"`{name}[`(]", page("docs/own-sampler.md"))}
 
 
 def test_the_examples_in_the_docs_are_real(tmp_path):

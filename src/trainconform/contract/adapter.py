@@ -30,7 +30,7 @@ class Adapter:
     """Importable packages or modules that hold the trainer's code. With a `source`, they must come from it."""
 
     stand_ins: Sequence[str] = ()
-    """Top-level modules that the trainer imports but its data path never uses. Stubs replace them."""
+    """Modules that the trainer imports but its data path never uses. Stubs replace them and their submodules."""
 
     refusals: Sequence[type[Exception]] = ()
     """The exception types with which the trainer rejects an input, besides `ValueError` and `AssertionError`."""

@@ -1,7 +1,7 @@
 """The policies, which are the choices on which correct trainers differ.
 
 A trainer declares them, and the oracle follows. There is one class for each contract, or group of laws. Every default
-is the reference trainer's choice, and docs/policies.md explains every value.
+is the reference trainer's choice, and docs/policies.md lists every policy with its values.
 """
 
 from collections.abc import Iterator, Mapping
