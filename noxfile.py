@@ -152,8 +152,11 @@ def run_tests(session: nox.Session, *files: str) -> None:
     # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that they start would compile the package anew.
     session.run("python", "-m", "compileall", "-q", "src", "conformance", "fixtures", "reference", "reports")
     arguments = "-n", "2", "--dist", "worksteal", *files, *session.posargs
-    # Options after -- may leave either part without a test.
-    statuses = [0, NO_TEST_WAS_SELECTED] if session.posargs else [0]
+    statuses = [0]
+    if session.posargs:
+        # Options after -- may leave one of the two parts without a test, but not both.
+        session.run("python", "-m", "pytest", "--collect-only", *files, *session.posargs, silent=True)
+        statuses.append(NO_TEST_WAS_SELECTED)
     session.run("python", "-m", "pytest", "-m", "not in_namespaces", *arguments, success_codes=statuses)
     session.run("python", "-m", "tests.namespaces", *arguments, success_codes=statuses)
 

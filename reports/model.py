@@ -171,6 +171,13 @@ class LaunchResult(Record):
         """Whether the gradient was compared with the oracle's, and agreed."""
         return law_ids.GRADIENT in self.held
 
+    @property
+    def has_an_unjudged_gradient(self) -> bool:
+        """Whether the launch was judged, and its gradient neither held nor failed."""
+        if self.outcome == "failed":
+            return law_ids.GRADIENT in self.not_covered
+        return self.outcome == "passed" and not self.has_a_right_gradient
+
 
 class MovedSeam(Record):
     """A part of the trainer that is no longer where the adapter calls it."""
@@ -269,3 +276,5 @@ class SavedCase(Record):
     """The file of the user's own formulas and laws."""
     against: str | None = None
     """The commit with which the job was compared."""
+    guard_is_excused: bool = False
+    """Whether the case shows a missing guard that none of the run's launches could meet, so that it only warns."""

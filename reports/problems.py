@@ -72,31 +72,38 @@ def _names_of(checks: list[Check]) -> str:
     return ", ".join(dict.fromkeys(check.contract for check in checks))
 
 
+def _launch_errors(report: Report) -> list[Obstacle]:
+    """Returns one for each reason why launches gave no answer, unless a commit's trailer has accepted that."""
+    checks = [check for check in report.checks if check.contract == "launch"]
+    accepted = [check.message for check in checks if check.excuse == "accepted"]
+    errors = [check.message for check in checks if check.outcome == "error"]
+    names_by_reason: dict[str, list[str]] = {}
+    for launch in report.launches:
+        if launch.outcome == "error" and not report.is_green:
+            names_by_reason.setdefault(launch.reason, []).append(launch.name)
+    found = []
+    for reason, names in names_by_reason.items():
+        # A law's message may have the launch's name before the reason, and advice after it.
+        with_advice = [message[message.index(reason) :] for message in errors if reason in message]
+        if with_advice or not any(reason in message for message in accepted):
+            found.append(Obstacle("error", ", ".join(names), max(with_advice, key=len, default=reason), []))
+    return found
+
+
 def obstacles(report: Report) -> list[Obstacle]:
     """Returns an obstacle for each distinct message. A launch that is not covered is listed elsewhere."""
-    launches_by_reason: dict[str, list[str]] = {}
-    for launch in report.launches:
-        # A commit's trailer can accept a launch without an answer, which then blocks nothing.
-        if launch.outcome == "error" and not report.is_green:
-            launches_by_reason.setdefault(launch.reason, []).append(launch.name)
+    launch_errors = _launch_errors(report)
+    reasons = [launch.reason for launch in report.launches if launch.outcome == "error" and launch_errors]
     checks_by_message: dict[tuple[Outcome, str], list[Check]] = {}
     for check in report.checks:
         if check.outcome == "error":
-            # The message of a launch law is the launch's own reason, which may follow the launch's name.
-            is_listed_with_its_launch = check.contract == "launch" and check.message.endswith(tuple(launches_by_reason))
+            is_listed_with_its_launch = any(reason and reason in check.message for reason in reasons)
         else:
             is_listed_with_its_launch = check.contract == "launch" and check.id != law_ids.UNCHANGED
         if check.outcome in ("error", "not-covered") and not is_listed_with_its_launch:
             checks_by_message.setdefault((check.outcome, check.message), []).append(check)
     remedies = {seam.message: seam.remedy for seam in report.moved}
-    check_obstacles = [
+    return launch_errors + [
         Obstacle(outcome, _names_of(checks), message, remedies.get(message, []))
         for (outcome, message), checks in checks_by_message.items()
     ]
-    messages = tuple(obstacle.message for obstacle in check_obstacles)
-    launch_obstacles = [
-        Obstacle("error", ", ".join(names), reason, [])
-        for reason, names in launches_by_reason.items()
-        if reason not in messages
-    ]
-    return [*launch_obstacles, *check_obstacles]

@@ -106,6 +106,7 @@ def gaps(report: Report) -> dict[str, list[str]]:
         "fails --strict": not_covered(report) if report.strict else (),
         "launches": _launches(report),
         "other scripts": (launch.name for launch in report.launches if launch.outcome == "not-selected"),
+        "judged in part": (launch.name for launch in report.launches if launch.not_covered),
         "run only": (launch.part for launch in report.launches if launch.part),
         "changed lines": _changes(report),
         "not judged": (subject for launch in report.launches for subject in launch.unjudged),
@@ -125,5 +126,9 @@ def reasons_for(report: Report, kind: str) -> list[tuple[str, str]]:
     """Returns each name among the gaps of this kind with the reason, if that kind has reasons."""
     if kind == "not judged":
         return list(dict.fromkeys(entry for launch in report.launches for entry in launch.unjudged.items()))
+    if kind == "judged in part":
+        return [
+            (launch.name, f"not by {', '.join(launch.not_covered)}") for launch in report.launches if launch.not_covered
+        ]
     outcome = {"launches": "not-covered", "other scripts": "not-selected"}.get(kind)
     return [(launch.name, launch.reason) for launch in report.launches if launch.outcome == outcome]

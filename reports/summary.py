@@ -26,8 +26,7 @@ def _count_problems(report: Report) -> Counter[str]:
 
 
 def _unjudged_gradients(report: Report) -> str:
-    passed = [launch for launch in report.launches if launch.outcome == "passed"]
-    if unjudged := sum(not launch.has_a_right_gradient for launch in passed):
+    if unjudged := sum(launch.has_an_unjudged_gradient for launch in report.launches):
         return f"the gradient of {wording.plural(unjudged, 'launch', 'launches')} was not judged"
     is_any_judged = any(check.cases and check.id.startswith(_LAWS_OF_THE_GRADIENT) for check in report.checks)
     return "" if is_any_judged else "no gradient was judged"
@@ -41,6 +40,8 @@ def _reservations(report: Report) -> Iterator[str]:
         yield "only the selected laws ran"
     if uncovered := sum(launch.outcome == "not-covered" for launch in report.launches):
         yield f"{wording.plural(uncovered, 'launch', 'launches')} could not be judged"
+    if uncovered_laws := [obstacle.subject for obstacle in obstacles(report) if obstacle.outcome == "not-covered"]:
+        yield f"{wording.first_few(uncovered_laws, 3)} could not be judged"
     if report.since and report.since.untried:
         yield f"{wording.plural(report.since.untried, 'changed line')} never ran"
 
@@ -83,6 +84,8 @@ def next_steps(report: Report, init: str = "trainconform init") -> list[str]:
         steps.append("Remove the cause of each ERROR, and run again. docs/errors.md lists the remedies.")
     if report.strict and scope.not_covered(report):
         steps.append("Leave out what cannot be judged, with --launch or --select, or run without --strict.")
+    if report.verdict == "non-conformant" and not steps:
+        steps.append("Mend the scenarios that warn and the changed lines that never ran, or run without --strict.")
     if report.trainer.is_reference:
         return steps or ["Judge your own job: trainconform run --source DIR --launch 'train.py ARGS'"]
     is_compared = report.since and report.since.is_compared

@@ -127,7 +127,11 @@ class Terminal:
             else:
                 lines.append(_one_line(fault))
         for obstacle in obstacles(report):
-            blocks += _block(wording.obstacle_lines(obstacle), _STYLES[obstacle.outcome])
+            if obstacle.outcome == "error" or self._verbose:
+                blocks += _block(wording.obstacle_lines(obstacle), _STYLES[obstacle.outcome])
+            else:
+                remedy = " (--verbose shows the remedy)" if obstacle.remedy else ""
+                lines.append(_Line(wording.obstacle_lines(obstacle)[0] + remedy, _STYLES[obstacle.outcome]))
         for text, is_warning in wording.scenarios(report):
             if is_warning:
                 lines.append(_Line(f"WARNED scenario {text}", _STYLES["warned"]))

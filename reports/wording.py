@@ -180,7 +180,10 @@ def launch_outcome(launch: LaunchResult, report: Report) -> str:
             check.contract == "launch" and check.outcome == "failed" and launch.mode in check.broken_modes
             for check in report.checks
         )
-        return "failed" if blocks else "has only known problems"
+        if blocks:
+            return "failed"
+        known = "has only known problems"
+        return f"{known}, but its gradient was not judged" if launch.has_an_unjudged_gradient else known
     return "gave no answer" if launch.outcome == "error" else "is not covered"
 
 

@@ -179,3 +179,17 @@ def test_a_job_that_does_not_start_can_be_pinned_and_the_pin_covers_only_that_fa
     assert trainconform("run", cwd=folder).ids("known-failure") == {"launch.runs"}
     (folder / "train.py").write_text("def oops(:\n")
     assert trainconform("run", cwd=folder).status == 1
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_crash_is_one_failure_and_no_error_with_any_number_of_workers(workers, toy):
+    folder = toy(after(REWARDS, "        assert iteration < 2"))
+    done = trainconform("run", *TOY, "-n", workers, cwd=folder)
+    assert (done.ids("failed"), done.ids("error")) == ({"launch.runs"}, set()), done
+    assert "launch.layout" in done.ids("not-covered")
+
+
+def test_a_job_may_script_and_pickle_the_functions_of_torch_that_are_tapped(toy):
+    helper = "@torch.jit.script\ndef mean(x):\n    return torch.mean(x)\n__import__('pickle').dumps(torch.mean)"
+    (launch,), _ = launched(toy(after(PARSED, helper)))
+    assert launch.outcome == "passed", launch.reason

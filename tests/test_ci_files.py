@@ -83,6 +83,12 @@ def test_init_saves_a_named_launch_as_it_counts_from_the_source(tmp_path):
     assert (settings.adapter, settings.launches) == ("job", ["train.py --name 'a b'"])
 
 
+def test_init_names_no_source_for_an_installed_trainer_and_takes_no_unknown_adapter(tmp_path):
+    assert_usage_error(trainconform("init", "--adapter=nonsense", "--launch=train.py", cwd=tmp_path), "nonsense")
+    assert trainconform("init", "--adapter=trl", "--launch=train.py", cwd=tmp_path).status == 0
+    assert settings_in(tmp_path).load().source is None
+
+
 def test_init_elsewhere_writes_an_adapter_that_tells_what_is_next(tmp_path):
     trainconform("init", cwd=tmp_path)
     done = trainconform("run", cwd=tmp_path)

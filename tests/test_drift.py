@@ -99,7 +99,7 @@ def test_a_launch_that_holds_makes_it_not_covered_even_in_a_stage_without_launch
     fork = claiming(write_fork(tmp_path, *RENAMED), "schedule", "launch")
     done = trainconform("run", *FORK, "--effort=quick", "--stage=stage-a-cpu", cwd=fork)
     assert (done.status, done.report["verdict"], done.ids("not-covered")) == (0, "partial", SCHEDULE)
-    assert "NOT-COVERED schedule" in done.out and "class Fork(Reference):" in done.out
+    assert "NOT-COVERED schedule" in done.out and "class Fork(Reference):" in str(done.report["moved"])
     assert trainconform("report", done.folder, cwd=fork).report["verdict"] == "partial"
     in_part = read_report(done.folder)
     in_part.launches[0].part = "from the rewards to the optimizer"

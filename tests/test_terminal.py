@@ -106,3 +106,17 @@ def test_a_log_gets_a_line_of_progress_less_and_less_often(capsys, monkeypatch):
         for now in range(300):  # noqa: B007
             show("checking launch")
     assert capsys.readouterr().out.split("\n")[:-1] == [f"  checking launch ({seconds} s)" for seconds in (30, 90, 270)]
+
+
+def test_a_known_crash_does_not_hide_that_a_gradient_was_not_judged(printed):
+    crashed = launch("a.sh", "failed", held=[], not_covered=["launch.gradient"])
+    lines = printed(report_on("launch", crashed, launch("b.sh"), launch_runs="known-failure"))
+    assert "you may merge, but the gradient of 1 launch was not judged" in lines[0]
+    assert ["judged", "in", "part", "a.sh"] in [line.split() for line in lines]
+
+
+def test_advice_after_a_launchs_error_does_not_make_it_two(printed):
+    report = report_on("launch", launch("a.sh", "error", reason="it is new"), launch_unchanged="error")
+    for check in report.checks:
+        check.message = "it is new. Add a trailer"
+    assert [line for line in printed(report) if "it is new" in line] == ["ERROR a.sh: it is new. Add a trailer"]

@@ -11,13 +11,14 @@ from pathlib import Path
 from trainconform.cli.pinning import pin
 from trainconform.cli.scaffold import render, write_files
 from trainconform.contract.errors import UsageError
+from trainconform.fixtures.adapters import SHIPPED
 from trainconform.fixtures.jobs.documented import documented_commands
-from trainconform.reports.secrets import secrets_in_words
+from trainconform.reports.secrets import HIDDEN, secrets_in_words
 from trainconform.reports.terminal import Terminal
 from trainconform.runner.discovery import DiscoveredLaunch, discover_launches
 from trainconform.runner.journal import Order
 from trainconform.runner.settings import Settings, settings_above, settings_in
-from trainconform.runner.target import choose_target, existing_folder, located, recognise
+from trainconform.runner.target import Target, choose_target, existing_folder, located, recognise
 
 _ADAPTER_FILE = "conformance_adapter.py"
 # A script is taken for an RL job if it contains all the words of one of these rows.
@@ -51,15 +52,26 @@ def _language_jobs(folder: Path) -> list[str]:
 def _relative_launch(launch: str, folder: Path) -> str:
     """Rewrites a launch from the command line, so that its FILE is relative to the folder of the settings."""
     file, *arguments = shlex.split(located(launch, Path.cwd()))
-    if secrets_in_words([file, *arguments]):
+    if HIDDEN in launch or secrets_in_words([file, *arguments]):
         raise UsageError("the launch holds a secret, which does not belong in the settings; pass it in the environment")
     return shlex.join([os.path.relpath(file, folder) if Path(file).is_absolute() else file, *arguments])
 
 
+def _source(adapter: str | None, folder: Path) -> str | None:
+    """Returns None for a shipped adapter outside a checkout of its trainer, which is then the installed one."""
+    is_installed = adapter in SHIPPED and adapter != "job" and recognise(folder) != adapter
+    return None if is_installed else "."
+
+
+def _target(adapter: str | None, folder: Path) -> Target:
+    """Raises a `UsageError` for an adapter that does not exist."""
+    return choose_target(None, None, Settings(adapter=adapter, source=_source(adapter, folder)), folder)
+
+
 def _find_launches(adapter: str | None, folder: Path) -> list[DiscoveredLaunch]:
     if adapter not in (None, "job"):
-        target = choose_target(None, None, Settings(adapter=adapter, source="."), folder)
-        return discover_launches(Order(target=target, laws=[]))
+        launches = discover_launches(Order(target=_target(adapter, folder), laws=[]))
+        return [launch for launch in launches if not launch.is_one_of_too_many]
     scripts = _language_jobs(folder)
     script_paths = {folder / script for script in scripts}
     commands = documented_commands(folder, lambda program: program in script_paths)
@@ -90,6 +102,8 @@ def _write_settings(args: Namespace, folder: Path) -> str:
     if existing and (existing.path.parent == folder or not args.force):
         raise UsageError(f"{existing.path} already holds the settings, so nothing was written")
     adapter = _relative_adapter(args.adapter, folder) if args.adapter else recognise(folder)
+    if adapter:
+        _target(adapter, folder)
     if args.launch:
         launches = [DiscoveredLaunch(name=_relative_launch(launch, folder)) for launch in args.launch]
     else:
@@ -98,6 +112,7 @@ def _write_settings(args: Namespace, folder: Path) -> str:
     settings = render(
         "settings",
         adapter=adapter or f"{_ADAPTER_FILE}:MyTrainer",
+        source=_source(adapter, folder),
         # A broken launch is named too, or the settings would be what hides it.
         launches=[launch.name for launch in launches if launch.is_supported and not launch.is_only_offered],
         offered=[launch.name for launch in launches if launch.is_only_offered],

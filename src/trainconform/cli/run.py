@@ -102,6 +102,7 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
         launches=launches,
         lists_other_launches=not args.launch,
         torchrun=torchrun_variables(),
+        has_known_failures=bool(settings.known_failures),
         surveyed=pinned_laws(settings.known()),
         notes_lines=args.since is not None or args.against is not None,
         job=settings.job,

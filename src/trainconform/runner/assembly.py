@@ -165,6 +165,7 @@ class ReportBuilder:
             mode=finding.witness.mode,
             device=check.device,
             case=finding.case,
+            guard_is_excused=bool(finding.missing_guard and finding.witness.only_warns),
             adapter=target.adapter,
             source=str(target.source) if target.source else None,
             base=str(target.base),

@@ -41,6 +41,7 @@ class Certification:
     interrupted: bool = field(default=False, init=False)
     cases: dict[str, SavedCase] = field(default_factory=dict, init=False)
     """The failing cases, by their file name relative to the report."""
+    pins_of_excused_guards: set[str] = field(default_factory=set, init=False)
     _has_loaded: bool = field(default=False, init=False)
 
     def run(self) -> Report:
@@ -52,9 +53,13 @@ class Certification:
         names_a_launch = self.order.launches and self._selects_a_launch_law()
         if not (sweeps or loaded.error or names_a_launch):
             raise UsageError(f"the selection is empty: {loaded.name} claims only {', '.join(loaded.contracts)}")
-        if any(guards.missing_guards(sweeps.values())) and not self.order.replay:
+        if self.order.replay:
+            for _, finding in guards.missing_guards(sweeps.values()) if self.order.replay.guard_is_excused else ():
+                guards.excuse(finding)
+        elif any(guards.missing_guards(sweeps.values())):
             sizes = [*self._launch_sizes(loaded, sweeps), *self.order.scenarios]
             guards.excuse_missing_guards(self.order, sweeps.values(), sizes)
+            self.pins_of_excused_guards = guards.pins_of_those_excused(sweeps.values())
         builder = ReportBuilder(self.order, self.rules, loaded, sweeps)
         if other and not (self.interrupted or self.order.replay or other.other_release(self.order.target)):
             builder.inherited = self._failures_at(other, builder)
@@ -116,7 +121,7 @@ class Certification:
         if any(sweep.launches for sweep in sweeps.values()):
             return [sizes for sweep in sweeps.values() for sizes in sweep.launch_sizes]
         self.on_progress("reading the sizes of the launches")
-        return [launch.scenario for launch in discover_launches(self.order) if launch.was_read]
+        return [launch.scenario for launch in discover_launches(self.order) if not launch.is_only_offered]
 
     def _failures_at(self, other: OtherCommit, builder: ReportBuilder) -> dict[str, gate.Pins]:
         """Judges at the other commit the laws that fail here, and returns the pins of those that fail there too."""
@@ -130,7 +135,12 @@ class Certification:
             # The adapter of that commit claims none of these laws.
             return {}
         self.interrupted = earlier.interrupted
-        return {check.id: check.pins for check in report.checks if check.pins}
+        # A guard that only warned there has the same pins, though it is this change that lets a launch meet it.
+        excused = set() if self.rules.strict else earlier.pins_of_excused_guards
+        return {
+            check.id: {mode: kept for mode, pins in check.pins.items() if (kept := sorted(set(pins) - excused))}
+            for check in report.checks
+        }
 
     def _without_secrets(self, report: Report, sweeps: Mapping[str, Sweep]) -> Report:
         """Hides the secrets in the report and in the saved cases, from which all of a run's output is made."""

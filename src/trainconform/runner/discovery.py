@@ -35,10 +35,8 @@ class DiscoveredLaunch(BaseModel):
     """The launch's real sizes, if they are known."""
     is_only_offered: bool = False
     """Whether it is a command from a document, which may be out of date."""
-
-    @property
-    def was_read(self) -> bool:
-        return not (self.obstacle or self.is_only_offered)
+    is_one_of_too_many: bool = False
+    """Whether the trainer ships more slow launches than a run has time for. Unless they are named, it chooses a few."""
 
 
 _LAUNCH_LIST = TypeAdapter(list[DiscoveredLaunch])
@@ -62,10 +60,10 @@ def _read_all(setup: Setup) -> list[DiscoveredLaunch]:
             return [_read(job_setup, launch) for launch in named(setup.options.launches, root)]
     scripts = shipped(launcher, setup.host.code.roots[0][0])
     launches = [_read(setup, launch) for launch in scripts.launches]
-    # Every launch that the settings name is run. Many slow ones are left unnamed, so that each run chooses a few.
     are_slow = isinstance(launcher, JobLauncher | ServedLauncher)
     if are_slow and sum(launch.is_supported for launch in launches) > MOST_LAUNCHES:
-        launches = [launch for launch in launches if not launch.is_supported]
+        for launch in launches:
+            launch.is_one_of_too_many = launch.is_supported
     return launches + [DiscoveredLaunch(name=command, is_only_offered=True) for command in scripts.documented]
 
 

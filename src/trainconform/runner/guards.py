@@ -20,6 +20,11 @@ def missing_guards(sweeps: Iterable[Sweep]) -> Iterator[tuple[Sweep, Finding]]:
         yield from ((sweep, finding) for finding in findings if finding.missing_guard)
 
 
+def excuse(finding: Finding) -> None:
+    finding.witness.only_warns = True
+    finding.witness.summary = f"{finding.witness.summary}, {_WHY_IT_WARNS}"
+
+
 def excuse_missing_guards(order: Order, sweeps: Iterable[Sweep], sizes: Sequence[Scenario | None]) -> None:
     """`sizes` has an entry for each launch and scenario, which is None where its sizes are not known."""
     if not sizes:
@@ -31,5 +36,9 @@ def excuse_missing_guards(order: Order, sweeps: Iterable[Sweep], sizes: Sequence
         policy = CONTRACTS[probe.contract].model_validate(declared)
         assert probe.can_arise is not None
         if not any(probe.can_arise(finding.missing_guard, policy, launch) for launch in sizes):
-            witness.only_warns = True
-            witness.summary = f"{witness.summary}, {_WHY_IT_WARNS}"
+            excuse(finding)
+
+
+def pins_of_those_excused(sweeps: Iterable[Sweep]) -> set[str]:
+    excused = (finding for _, finding in missing_guards(sweeps) if finding.witness.only_warns)
+    return {pin for finding in excused if finding.fingerprint for pin in finding.fingerprint.pins(finding.witness.mode)}

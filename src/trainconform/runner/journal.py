@@ -41,6 +41,7 @@ class Order(BaseModel):
     """The one case to run, under `trainconform replay`."""
     torchrun: dict[str, str] | None = None
     surveyed: list[str] = Field(default_factory=list)
+    has_known_failures: bool = False
     surveys_all: bool = False
     notes_lines: bool = False
     job: JobSettings = Field(default_factory=JobSettings)
@@ -69,6 +70,7 @@ class Order(BaseModel):
             launches=self.launches,
             lists_other_launches=self.lists_other_launches,
             surveyed=self.surveyed,
+            has_known_failures=self.has_known_failures,
             surveys_all=self.surveys_all,
             notes_lines=self.notes_lines,
             job=self.job,

@@ -97,11 +97,11 @@ def _fork_a_worker(trainer: Examination, probes: Sequence[Probe[Any, Any]]) -> i
 
 def _import_libraries(preloads: Sequence[Callable[[], object]]) -> None:
     for preload in dict.fromkeys(preloads):
-        _announcer().alive(importing=True)
+        # No trainer runs here, so --timeout does not apply. Only a long silence ends the run.
+        journal_and_order()[0].heartbeat.touch()
         # The probe that needs a broken library imports it again, and reports the error.
         with suppress(Exception):
             preload()
-    _announcer().watch(LOADING)
     # Otherwise each fork's collector would walk, and so copy, the memory that it shares with the others.
     gc.freeze()
 
