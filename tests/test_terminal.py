@@ -53,7 +53,7 @@ def printed(capsys):
 
 
 def test_a_failure_is_told_in_the_order_verdict_problem_next_step(printed):
-    lines = printed(report_on("gradient", gradient="failed"))
+    lines = printed(report_on("gradient", gradient="failed", gradient_no_silent_drop="passed"))
     assert lines[0].startswith("non-conformant: do not merge. Found 1 problem in ")
     starts = [line.split()[0] for line in lines if line[:1].isupper()]
     assert starts == ["FAILED", "Not", "Next:", "The"]
