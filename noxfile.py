@@ -173,10 +173,10 @@ def language_models(session: nox.Session) -> None:
     """The tests that need verl, TRL or the libraries of another trainer, which `tests` skips."""
     set_up_language_models(session)
     files = "tests/test_language_model_adapters.py", "tests/test_megatron.py"
-    files += "tests/test_own_sampler.py", "tests/test_accelerate.py", "tests/test_guard.py"
+    files += "tests/test_own_sampler.py", "tests/test_accelerate.py"
     files += "tests/test_model_families.py", "tests/test_forks_as_they_are.py"
     files += "tests/test_trl_jobs.py", "tests/test_own_loops.py", "tests/test_comparisons.py", "tests/checkpoints"
-    files += ("tests/own_objective/test_language_jobs.py", "tests/own_objective/test_diffusion_launches.py")
+    files += ("tests/own_objective/test_language_jobs.py",)
     files += "tests/test_vllm.py", "tests/test_sglang_front.py", "tests/test_ray.py", "tests/test_verl_jobs.py"
     files += (
         "tests/test_verl_omni.py",
@@ -189,6 +189,7 @@ def language_models(session: nox.Session) -> None:
         files += "tests/test_broken_launches.py", "tests/test_flow_grpo.py", "tests/test_miles_diffusion.py"
         files += "tests/test_real_trainers.py", "tests/test_secrets.py", "tests/test_shrinking.py"
         files += "tests/test_slime_jobs.py", "tests/test_any_objective.py"
+        files += "tests/test_guard.py", "tests/own_objective/test_diffusion_launches.py"
     run_tests(session, *files)
 
 

@@ -3,6 +3,7 @@
 A report quotes the trainer's own messages, so each text is sanitised when it is assigned to a field.
 """
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
@@ -23,6 +24,12 @@ def plain(text: str) -> str:
         line = "".join(map(_printable, line))
     # GitHub's runner obeys "##[" anywhere in a line.
     return line.replace("##[", "## [")
+
+
+def first_few(names: Iterable[str], most: int) -> str:
+    """Lists the distinct names, as in "a, b and 7 more"."""
+    names = list(dict.fromkeys(names))
+    return ", ".join(names) if len(names) <= most + 1 else f"{', '.join(names[:most])} and {len(names) - most} more"
 
 
 def _made_plain(value: object, info: ValidationInfo) -> object:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from trainconform.reports import scope, summary, wording
+from trainconform.reports.base import first_few
 from trainconform.reports.model import Place, Report
 from trainconform.reports.problems import faults, obstacles
 from trainconform.reports.since import Since, spans
@@ -36,7 +37,7 @@ def render_markdown(report: Report) -> str:
         parts.append(f"- {'Warning: scenario' if is_warning else 'Scenario'} {_markdown(text)}")
     if report.since:
         parts += [_markdown(wording.since(report.since)), _bullets(wording.since_rows(report.since))]
-    gaps = [(kind, wording.first_few(names, _MOST_NAMES)) for kind, names in scope.gaps(report).items()]
+    gaps = [(kind, first_few(names, _MOST_NAMES)) for kind, names in scope.gaps(report).items()]
     return "\n\n".join([*parts, "Not covered:", _bullets(gaps)] if gaps else parts)
 
 

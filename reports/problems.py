@@ -6,8 +6,10 @@ One fault often breaks several laws, and one missing library stops dozens of che
 from typing import NamedTuple
 
 from trainconform.reports import law_ids
+from trainconform.reports.base import first_few
 from trainconform.reports.model import Check, Outcome, Report
 
+_MOST_LAUNCHES_NAMED = 2
 _GRAVEST_FIRST = ["failed", "known-failure", "warned"]
 
 
@@ -86,7 +88,9 @@ def _launch_errors(report: Report) -> list[Obstacle]:
         # A law's message may have the launch's name before the reason, and advice after it.
         with_advice = [message[message.index(reason) :] for message in errors if reason in message]
         if with_advice or not any(reason in message for message in accepted):
-            found.append(Obstacle("error", ", ".join(names), max(with_advice, key=len, default=reason), []))
+            found.append(
+                Obstacle("error", first_few(names, _MOST_LAUNCHES_NAMED), max(with_advice, key=len, default=reason), [])
+            )
     return found
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from trainconform.reports import law_ids, scope, wording
+from trainconform.reports.base import first_few
 from trainconform.reports.model import Report
 from trainconform.reports.problems import faults, obstacles
 
@@ -41,7 +42,7 @@ def _reservations(report: Report) -> Iterator[str]:
     if uncovered := sum(launch.outcome == "not-covered" for launch in report.launches):
         yield f"{wording.plural(uncovered, 'launch', 'launches')} could not be judged"
     if uncovered_laws := [obstacle.subject for obstacle in obstacles(report) if obstacle.outcome == "not-covered"]:
-        yield f"{wording.first_few(uncovered_laws, 3)} could not be judged"
+        yield f"{first_few(uncovered_laws, 3)} could not be judged"
     if report.since and report.since.untried:
         yield f"{wording.plural(report.since.untried, 'changed line')} never ran"
 

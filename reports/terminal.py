@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trainconform.reports import scope, summary, wording
-from trainconform.reports.base import plain
+from trainconform.reports.base import first_few, plain
 from trainconform.reports.model import LaunchResult, Report
 from trainconform.reports.problems import Fault, faults, obstacles
 from trainconform.reports.secrets import hidden
@@ -58,7 +58,7 @@ def _table(title: str, rows: Iterable[tuple[str, str]]) -> list[_Line]:
 def _one_line(fault: Fault) -> _Line:
     text = wording.failure_lines(fault.root)[0]
     if fault.followers:
-        text += f" (so also {wording.first_few((check.name for check in fault.followers), _MOST_NAMES)})"
+        text += f" (so also {first_few((check.name for check in fault.followers), _MOST_NAMES)})"
     if fault.root.excuse == "accepted":
         text += f" ({fault.root.known_reason})"
     return _Line(text, _STYLES[fault.root.outcome])
@@ -155,7 +155,7 @@ class Terminal:
             if launch.outcome != "not-covered":
                 by_outcome.setdefault(wording.launch_outcome(launch, report), []).append(launch)
         for outcome, group in by_outcome.items():
-            names = wording.first_few((launch.name for launch in group), _MOST_NAMES)
+            names = first_few((launch.name for launch in group), _MOST_NAMES)
             subject = "Launch" if len(group) == 1 else f"Each of {len(group)} launches"
             yield _Line(f"{subject} {outcome}: {names}", _STYLES.get(group[0].outcome, ""))
 
@@ -164,7 +164,7 @@ class Terminal:
         if self._verbose:
             rows = [(kind, ", ".join(names)) for kind, names in gaps.items()]
         else:
-            rows = [(kind, wording.first_few(gaps[kind], _MOST_NAMES)) for kind in gaps if kind not in _STANDING_GAPS]
+            rows = [(kind, first_few(gaps[kind], _MOST_NAMES)) for kind in gaps if kind not in _STANDING_GAPS]
         return _table("Not covered:", rows) if rows else []
 
     def problems(self, report: Report) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from trainconform.reports.base import first_few
 from trainconform.reports.figures import Layout
 from trainconform.reports.model import Check, Displaced, LaunchResult, Report
 from trainconform.reports.problems import Obstacle
@@ -24,8 +25,9 @@ OUTCOME_WORDS = {
 _MOST_FILES_NAMED = 8
 # These rows of a failure explain the law, and are not needed to find the fault.
 _BACKGROUND = ("law", "cost", "declared", "also")
+# A launch law has many causes, and its message names the one that was seen.
 # Another launch may break the same law by another fault, which its `also` names.
-_BACKGROUND_OF_A_LAUNCH = ("law", "cost", "in modes")
+_BACKGROUND_OF_A_LAUNCH = ("law", "cost", "in modes", "usual cause")
 THE_GRADIENT = "the gradient"
 """The key in a launch's `unjudged` that says why its gradient was not judged."""
 FAULT_MARKS = {"repeated": "×", "split": "÷", "invalid": "?", "over-cap": "!"}
@@ -57,12 +59,6 @@ def devices(report: Report) -> str:
 
 def plural(count: int, noun: str, several: str = "") -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {several or noun + 's'}"
-
-
-def first_few(names: Iterable[str], most: int) -> str:
-    """Lists the distinct names, as in "a, b and 7 more"."""
-    names = list(dict.fromkeys(names))
-    return ", ".join(names) if len(names) <= most + 1 else f"{', '.join(names[:most])} and {len(names) - most} more"
 
 
 def since(changes: Since) -> str:

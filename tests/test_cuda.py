@@ -1,4 +1,7 @@
-"""Runs the model checks on a GPU. Select these tests with `pytest -m cuda`."""
+"""Runs the model checks on a GPU. Select these tests with `pytest -m cuda`.
+
+Each command starts Python anew, since a fork cannot use CUDA once an import has.
+"""
 
 import pytest
 
@@ -17,13 +20,13 @@ def gpu():
 
 
 def test_the_reference_holds(tmp_path):
-    done = trainconform("run", "--device", "cuda", cwd=tmp_path)
+    done = trainconform("run", "--device", "cuda", cwd=tmp_path, env={})
     assert done.report["verdict"] == "conformant", done
     assert done.checks["gradient.bf16"]["device"] == done.report["launches"][0]["device"] == "cuda"
 
 
 def test_a_fault_is_caught(tmp_path):
-    done = trainconform("run", *FORK, "--stage", "stage-c-cuda", cwd=write_fork(tmp_path, MEAN_OF_MEANS))
+    done = trainconform("run", *FORK, "--stage", "stage-c-cuda", cwd=write_fork(tmp_path, MEAN_OF_MEANS), env={})
     assert "gradient.micro-batch-size" in done.ids("failed")
 
 
@@ -35,6 +38,6 @@ def test_a_whole_job_holds(example, needs, option, tmp_path):
     """TRL compiles Triton kernels there, and recomputes its activations under autocast."""
     pytest.importorskip(needs)
     done = trainconform(
-        "run", "--device", "cuda", "--source", ".", option, cwd=edited_example(example, tmp_path / "job")
+        "run", "--device", "cuda", "--source", ".", option, cwd=edited_example(example, tmp_path / "job"), env={}
     )
     assert done.status == 0 and "launch.gradient" in done.ids("passed"), done
