@@ -1,4 +1,7 @@
-"""Builds the report from the workers' sweeps, and applies --strict, the known failures and --against to each law."""
+"""Builds the report from the workers' results, which come as one sweep for each probe.
+
+Workers only record what broke. This module decides how that counts, under --strict, the known failures and --against.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -48,13 +51,15 @@ def _functions_that_ran(sweeps: Sequence[Sweep]) -> list[Place]:
 
 @dataclass
 class ReportBuilder:
+    """Builds the report of one run, and collects the failing cases that are saved beside it."""
+
     order: Order
     rules: VerdictRules
     loaded: LoadedAdapter
     sweeps: Mapping[str, Sweep]
     """The finished sweeps, by their probe's name."""
     inherited: Mapping[str, gate.Pins] = field(default_factory=dict)
-    """The pins of each law that fails at the other commit too."""
+    """Under --against, the pins that identify how each law already fails at the other commit, by the law's id."""
     cases: dict[str, SavedCase] = field(default_factory=dict, init=False)
     """The failing cases of the checks that have been built, by their file name relative to the report."""
 
@@ -78,7 +83,7 @@ class ReportBuilder:
             scenarios=self._scenarios(checks),
             moved=list(moved_seams.values()),
             forced_off=self.loaded.forced_off,
-            since=self._since(sweeps),
+            since=self._changed_lines(sweeps),
             policies={name: sweep.policies for name, group in by_contract.items() for sweep in group if sweep.policies},
             coverage=[coverage for sweep in sweeps for coverage in sweep.coverage],
             libraries=identity.libraries(),
@@ -88,8 +93,8 @@ class ReportBuilder:
         )
         for check in report.checks:
             if check.id == law_ids.UNCHANGED and check.failure:
-                # Only a line that ran in a launch can have changed that launch's training.
-                changes = self._since(self._sweeps_of(all_laws()[check.id]))
+                # Training differs from the other commit's. Only a changed line that ran in a launch can be the cause.
+                changes = self._changed_lines(self._sweeps_of(all_laws()[check.id]))
                 check.failure.changed = list(wording.changes_that_may_bear(changes)) if changes else []
         verdict.settle(report)
         return report
@@ -111,22 +116,25 @@ class ReportBuilder:
         elif is_selected and known:
             apply_known_failures(check, finding, known)
         if law.id == law_ids.UNCHANGED and self.rules.other_commit and is_selected and not self.order.replay:
-            self._amend_the_comparison(check, self.rules.other_commit, self._sweeps_of(law))
+            self._adjust_the_unchanged_law(check, self.rules.other_commit, self._sweeps_of(law))
         return check
 
     def _sweeps_of(self, law: Law) -> list[Sweep]:
         return [self.sweeps[probe.name] for probe in law.probes if probe.name in self.sweeps]
 
     def _known_failures_of(self, law: Law) -> dict[str, KnownFailure]:
-        """Returns them by mode. That of a launch which did not run is left out, or it would seem to be mended."""
+        """Returns a law's known failures, by mode.
+
+        The entry of a launch that was not judged is left out, or the report would claim that its failure is fixed.
+        """
         known = by_mode(law.id, self.rules.known_failures)
         if law.contract != "launch":
             return known
         launches = (launch for sweep in self.sweeps.values() for launch in sweep.launches)
-        judged = {
+        judged_modes = {
             launch.mode for launch in launches if launch.outcome != "not-covered" and law.id not in launch.not_covered
         }
-        return {mode: failure for mode, failure in known.items() if mode in judged or mode == ALL_MODES}
+        return {mode: failure for mode, failure in known.items() if mode in judged_modes or mode == ALL_MODES}
 
     def _conclude(self, law: Law, excused: Mapping[str, KnownFailure]) -> tuple[Check, Finding | None]:
         """Returns a law's outcome before any failure is excused. `excused` only decides which finding is shown."""
@@ -149,16 +157,20 @@ class ReportBuilder:
             return conclude(law, device, [self.sweeps[name] for name in probes], excused, strict=self.rules.strict)
         return check, None
 
-    def _amend_the_comparison(self, check: Check, other: OtherCommit, sweeps: list[Sweep]) -> None:
-        """Withdraws a pass that did not see a changed dependency, or accepts a failure that a commit announces."""
-        if check.outcome == "passed" and (why := other.other_release(self.order.target)):
-            check.outcome, check.message = "not-covered", why
+    def _adjust_the_unchanged_law(self, check: Check, other_commit: OtherCommit, sweeps: list[Sweep]) -> None:
+        """Adjusts the outcome of the law that compares training with the other commit's.
+
+        A pass becomes `not-covered` if the change asks for another release of the trainer, since both commits ran on
+        the installed release. A failure is accepted if a commit message has the trailer that announces the change.
+        """
+        if check.outcome == "passed" and (reason := other_commit.other_release(self.order.target)):
+            check.outcome, check.message = "not-covered", reason
         elif sweeps:
-            gate.accept(check, sweeps, other.base.trailers(TRAILER))
+            gate.accept(check, sweeps, other_commit.base.trailers(TRAILER))
 
     def _saved_case(self, check: Check, finding: Finding) -> SavedCase:
         target = self.order.target
-        other = self.rules.other_commit
+        other_commit = self.rules.other_commit
         return SavedCase(
             law=check.id,
             probe=finding.probe,
@@ -174,11 +186,11 @@ class ReportBuilder:
             strict=self.rules.strict,
             job=self.order.job.model_dump(exclude_defaults=True),
             objective=self.order.objective,
-            against=other.base.commit if other and check.id == law_ids.UNCHANGED else None,
+            against=other_commit.base.commit if other_commit and check.id == law_ids.UNCHANGED else None,
         )
 
     def _scenarios(self, checks: list[Check]) -> list[ScenarioResult]:
-        """Returns the scenarios' results. After a whole run, a scenario that no probe has taken is a warning."""
+        """Returns the scenarios' results. If all laws ran, a scenario that fits no probe gets a warning."""
         results = [result for sweep in self.sweeps.values() for result in sweep.scenarios]
         for result in results:
             result.warning = result.would != "run" or result.dropped > self.rules.drop_warning
@@ -193,7 +205,7 @@ class ReportBuilder:
         return sorted(results, key=lambda result: names.index(result.name))
 
     def _launches(self, checks: list[Check]) -> list[LaunchResult]:
-        """Returns the launches' results. A launch that was named is listed even if the run never came to it."""
+        """Returns the launches' results. A launch that the user named is listed even if an error came first."""
         results = []
         for sweep in self.sweeps.values():
             for result in sweep.launches:
@@ -205,20 +217,22 @@ class ReportBuilder:
             return results
         return [LaunchResult(name=launch, mode="", outcome="error", reason=errors[0]) for launch in self.order.launches]
 
-    def _since(self, sweeps: list[Sweep]) -> Since | None:
-        """Marks which changed lines ran in these sweeps."""
+    def _changed_lines(self, sweeps: list[Sweep]) -> Since | None:
+        """Returns the lines that changed since the base commit, each marked with whether it ran in these sweeps."""
         if self.rules.base is None or self.loaded.error:
             return None
-        ran: dict[Path, set[int]] = {}
+        lines_that_ran: dict[Path, set[int]] = {}
         for sweep in sweeps:
             for file, lines in sweep.lines.items():
-                ran.setdefault(Path(file), set()).update(lines)
+                lines_that_ran.setdefault(Path(file), set()).update(lines)
+        # A line counts only if a law could see its effect. Depending on the laws that ran, they followed a training
+        # step up to its gradient, its optimizer update, or its learning rate.
         if any(result.law == law_ids.UNCHANGED and result.cases for sweep in sweeps for result in sweep.law_results):
             judged_up_to = JudgedUpTo.RATE
         elif any(launch.has_a_right_gradient for sweep in sweeps for launch in sweep.launches):
             judged_up_to = JudgedUpTo.UPDATE
         else:
             judged_up_to = JudgedUpTo.GRADIENT
-        since = marking.since(self.rules.base, self.loaded, ran, judged_up_to)
+        since = marking.since(self.rules.base, self.loaded, lines_that_ran, judged_up_to)
         since.is_compared = self.rules.other_commit is not None
         return since

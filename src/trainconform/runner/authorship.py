@@ -23,7 +23,7 @@ _BEGINNINGS = {
 
 
 def is_ours(file: Path, name: str) -> bool:
-    """Returns whether a run wrote this file, under `name`. A run makes no links, so a link is always the user's."""
+    """Returns whether the suite wrote this file as `name`. The suite makes no links, so a link is the user's."""
     if file.is_symlink() or not file.is_file():
         return False
     try:

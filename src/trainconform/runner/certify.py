@@ -1,6 +1,6 @@
 """Carries out one run of the suite: it has the workers judge the trainer, and returns the report.
 
-Under --against, it also judges the failing laws at the other commit, to find out which failures are inherited.
+Under --against, it also judges the failing laws at the other commit, since a failure that exists there does not block.
 """
 
 import os
@@ -31,8 +31,16 @@ def _launch_laws() -> list[str]:
     return [law.id for law in all_laws().values() if law.contract == "launch"]
 
 
+def _pins_without(pins_by_mode: Mapping[str, list[str]], unwanted: set[str]) -> gate.Pins:
+    """Removes the unwanted pins, and each mode that is then left with none."""
+    remaining = {mode: sorted(set(pins) - unwanted) for mode, pins in pins_by_mode.items()}
+    return {mode: pins for mode, pins in remaining.items() if pins}
+
+
 @dataclass
 class Certification:
+    """One run of the suite. `run` returns the report, and fills in the fields that are not arguments."""
+
     order: Order
     rules: VerdictRules = field(default_factory=VerdictRules)
     on_progress: Callable[[str], None] = lambda activity: None
@@ -42,40 +50,49 @@ class Certification:
     cases: dict[str, SavedCase] = field(default_factory=dict, init=False)
     """The failing cases, by their file name relative to the report."""
     pins_of_excused_guards: set[str] = field(default_factory=set, init=False)
+    """The pins of the failures that `guards.py` turned into warnings."""
     _has_loaded: bool = field(default=False, init=False)
 
     def run(self) -> Report:
         started = time.monotonic()
-        other = self.rules.other_commit
-        if other:
-            self.order = self.order.model_copy(update={"against": str(other.exchange), "surveys_all": True})
+        other_commit = self.rules.other_commit
+        if other_commit:
+            self.order = self.order.model_copy(update={"against": str(other_commit.exchange), "surveys_all": True})
         loaded, sweeps = self._run_the_probes()
         names_a_launch = self.order.launches and self._selects_a_launch_law()
         if not (sweeps or loaded.error or names_a_launch):
             raise UsageError(f"the selection is empty: {loaded.name} claims only {', '.join(loaded.contracts)}")
-        if self.order.replay:
-            for _, finding in guards.missing_guards(sweeps.values()) if self.order.replay.guard_is_excused else ():
-                guards.excuse(finding)
-        elif any(guards.missing_guards(sweeps.values())):
-            sizes = [*self._launch_sizes(loaded, sweeps), *self.order.scenarios]
-            guards.excuse_missing_guards(self.order, sweeps.values(), sizes)
-            self.pins_of_excused_guards = guards.pins_of_those_excused(sweeps.values())
+        self._excuse_harmless_missing_guards(loaded, sweeps)
         builder = ReportBuilder(self.order, self.rules, loaded, sweeps)
-        if other and not (self.interrupted or self.order.replay or other.other_release(self.order.target)):
-            builder.inherited = self._failures_at(other, builder)
+        if other_commit and not (
+            self.interrupted or self.order.replay or other_commit.other_release(self.order.target)
+        ):
+            builder.inherited = self._failures_at(other_commit, builder)
         report = builder.report()
         self.cases = builder.cases
         report = self._without_secrets(report, sweeps)
         report.seconds = round(time.monotonic() - started, 2)
         return report
 
+    def _excuse_harmless_missing_guards(self, loaded: LoadedAdapter, sweeps: Mapping[str, Sweep]) -> None:
+        """Turns the trainer's failure to refuse a bad input into a warning, if no launch can give it that input."""
+        if self.order.replay:
+            # A replay has no launches to go by, so it repeats the decision of the run that saved the case.
+            if self.order.replay.guard_is_excused:
+                for _, finding in guards.missing_guards(sweeps.values()):
+                    guards.excuse(finding)
+        elif any(guards.missing_guards(sweeps.values())):
+            sizes = [*self._launch_sizes(loaded, sweeps), *self.order.scenarios]
+            guards.excuse_missing_guards(self.order, sweeps.values(), sizes)
+            self.pins_of_excused_guards = guards.pins_of_excused_guards(sweeps.values())
+
     def _run_the_probes(self) -> tuple[LoadedAdapter, dict[str, Sweep]]:
-        other = self.rules.other_commit
-        with new_journal(self.order) as journal, other.recording(self.order) if other else nullcontext():
+        other_commit = self.rules.other_commit
+        with new_journal(self.order) as journal, other_commit.recording(self.order) if other_commit else nullcontext():
             loaded, sweeps = self._supervise(journal)
-            if self._needs_a_launch(loaded, sweeps):
-                added = [law for law in _launch_laws() if law != law_ids.UNCHANGED]
-                self.order = self.order.model_copy(update={"laws": [*self.order.laws, *added]})
+            if self._must_add_launch_laws(loaded, sweeps):
+                added_laws = [law for law in _launch_laws() if law != law_ids.UNCHANGED]
+                self.order = self.order.model_copy(update={"laws": [*self.order.laws, *added_laws]})
                 journal.write_order(self.order)
                 loaded, sweeps = self._supervise(journal)
         return loaded, sweeps
@@ -94,7 +111,7 @@ class Certification:
         return loaded, {sweep.probe: sweep for sweep in sweeps if sweep and sweep.finished}
 
     def _on_poll(self, journal: Journal, supervisor: Supervisor) -> None:
-        """Shows the progress. As soon as the adapter has loaded, it also checks that git knows the trainer's files."""
+        """Shows the progress. Once the adapter has loaded, also checks that git tracks the trainer's files."""
         if (loaded := journal.loaded()) is None:
             return
         # Under --against, the trainer may be an installed library on which the project only depends.
@@ -107,15 +124,18 @@ class Certification:
     def _selects_a_launch_law(self) -> bool:
         return any(law in self.order.laws for law in _launch_laws())
 
-    def _needs_a_launch(self, loaded: LoadedAdapter, sweeps: Mapping[str, Sweep]) -> bool:
-        """Returns whether a CI stage must run the launch laws too, since only a launch can excuse a moved seam."""
-        could_add_one = (
+    def _must_add_launch_laws(self, loaded: LoadedAdapter, sweeps: Mapping[str, Sweep]) -> bool:
+        """Returns whether a CI stage that selects no launch law must run those laws after all.
+
+        It must if a function that the adapter calls has moved, since only a passing launch can excuse that error.
+        """
+        can_add_launch_laws = (
             self.rules.stage is not None and "launch" in loaded.contracts and not self._selects_a_launch_law()
         )
-        return could_add_one and not self.interrupted and any(sweep.moved for sweep in sweeps.values())
+        return can_add_launch_laws and not self.interrupted and any(sweep.moved for sweep in sweeps.values())
 
     def _launch_sizes(self, loaded: LoadedAdapter, sweeps: Mapping[str, Sweep]) -> list[Scenario | None]:
-        """Returns the launches' real sizes. If none ran, it reads them, so that a stage agrees with a whole run."""
+        """Returns the launches' real sizes. If none ran, reads them, so that a CI stage agrees with a full run."""
         if "launch" not in loaded.contracts or self.interrupted:
             return []
         if any(sweep.launches for sweep in sweeps.values()):
@@ -123,24 +143,22 @@ class Certification:
         self.on_progress("reading the sizes of the launches")
         return [launch.scenario for launch in discover_launches(self.order) if not launch.is_only_offered]
 
-    def _failures_at(self, other: OtherCommit, builder: ReportBuilder) -> dict[str, gate.Pins]:
+    def _failures_at(self, other_commit: OtherCommit, builder: ReportBuilder) -> dict[str, gate.Pins]:
         """Judges at the other commit the laws that fail here, and returns the pins of those that fail there too."""
         checks = [builder.check(all_laws()[law]) for law in self.order.laws if law != law_ids.UNCHANGED]
-        if not (failing := [check.id for check in checks if check.outcome == "failed" and check.failure]):
+        if not (failing_laws := [check.id for check in checks if check.outcome == "failed" and check.failure]):
             return {}
-        earlier = Certification(other.order_to_judge(self.order, failing), on_progress=self.on_progress)
+        base_run = Certification(other_commit.order_to_judge(self.order, failing_laws), on_progress=self.on_progress)
         try:
-            report = earlier.run()
+            report = base_run.run()
         except UsageError:
             # The adapter of that commit claims none of these laws.
             return {}
-        self.interrupted = earlier.interrupted
-        # A guard that only warned there has the same pins, though it is this change that lets a launch meet it.
-        excused = set() if self.rules.strict else earlier.pins_of_excused_guards
-        return {
-            check.id: {mode: kept for mode, pins in check.pins.items() if (kept := sorted(set(pins) - excused))}
-            for check in report.checks
-        }
+        self.interrupted = base_run.interrupted
+        # A missing guard that only warned at the other commit is not inherited. Its pins are the same in both runs, but
+        # it fails here because this change lets a launch give the trainer that input.
+        excused_pins = set() if self.rules.strict else base_run.pins_of_excused_guards
+        return {check.id: _pins_without(check.pins, excused_pins) for check in report.checks}
 
     def _without_secrets(self, report: Report, sweeps: Mapping[str, Sweep]) -> Report:
         """Hides the secrets in the report and in the saved cases, from which all of a run's output is made."""
@@ -149,7 +167,7 @@ class Certification:
             *(secrets_in_words(shlex.split(launch)) for launch in self.order.launches),
             self.rules.other_commit.secrets() if self.rules.other_commit else (),
         )
-        for saved in self.cases.values():
-            if "launch" in saved.case:
-                saved.case = saved.case | {"launch": hidden(saved.case["launch"], secrets)}
+        for saved_case in self.cases.values():
+            if "launch" in saved_case.case:
+                saved_case.case = saved_case.case | {"launch": hidden(saved_case.case["launch"], secrets)}
         return without_secrets(report, secrets)

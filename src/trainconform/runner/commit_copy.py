@@ -1,4 +1,7 @@
-"""Redirects paths and imports from the working tree to a copy of the repository at another commit, for --against."""
+"""Redirects paths and imports from the working tree to a copy of the repository at another commit, for --against.
+
+The same launch can then run that commit's code, without any change to the user's checkout.
+"""
 
 from __future__ import annotations
 
@@ -30,14 +33,14 @@ class CommitCopy(NamedTuple):
     def text(self, text: str) -> str:
         """Redirects every absolute path in a text, including one that leads into the repository through a link."""
 
-        def through_links(match: re.Match[str]) -> str:
-            real = Path(os.path.realpath(match[0]))
-            if self.path(real) == real or match[0].startswith(str(self.folder)):
+        def redirect_resolved_path(match: re.Match[str]) -> str:
+            real_path = Path(os.path.realpath(match[0]))
+            if self.path(real_path) == real_path or match[0].startswith(str(self.folder)):
                 return match[0]
-            return str(self.path(real))
+            return str(self.path(real_path))
 
         text = re.sub(rf"(?<![\w./-]){re.escape(str(self.repository))}(?![\w.-])", lambda _: str(self.folder), text)
-        return re.sub(r"(?<![\w./:-])/[\w./-]+", through_links, text)
+        return re.sub(r"(?<![\w./:-])/[\w./-]+", redirect_resolved_path, text)
 
     def redirect_imports(self) -> None:
         """Makes imports load from the copy. An editable install would otherwise compare today's code with itself."""
@@ -67,7 +70,7 @@ class _RedirectingFinder:
         file = self._copy.path(origin.resolve())
         if file.resolve() == origin.resolve():
             return spec
-        # The module may have become a package since, or the other way round.
+        # A module of today may be a package at the other commit, or the other way round.
         stem = file.parent if file.stem == "__init__" else file.with_suffix("")
         for candidate in (file, stem / "__init__.py", stem.with_suffix(".py")):
             if candidate.is_file():

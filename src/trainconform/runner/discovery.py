@@ -22,7 +22,7 @@ from trainconform.reports.secrets import hidden, secrets_in
 from trainconform.runner.journal import Order
 from trainconform.runner.supervisor import child, new_journal
 
-_FILE = "launches.json"
+_RESULT_FILE = "launches.json"
 
 
 class DiscoveredLaunch(BaseModel):
@@ -30,36 +30,36 @@ class DiscoveredLaunch(BaseModel):
     obstacle: str = ""
     """Why the launch cannot be run, if it cannot."""
     is_supported: bool = True
-    """Whether it can get a verdict, once the obstacle is mended."""
+    """Whether the launch could get a verdict if the obstacle were removed."""
     scenario: Scenario | None = None
     """The launch's real sizes, if they are known."""
     is_only_offered: bool = False
-    """Whether it is a command from a document, which may be out of date."""
+    """Whether the command was only found in the trainer's documents. It may be out of date, so it is not read."""
     is_one_of_too_many: bool = False
-    """Whether the trainer ships more slow launches than a run has time for. Unless they are named, it chooses a few."""
+    """Whether the trainer ships more slow launches than a run has time for. By default a run then judges only a few."""
 
 
 _LAUNCH_LIST = TypeAdapter(list[DiscoveredLaunch])
 
 
-def _read(setup: Setup, launch: LaunchSpec) -> DiscoveredLaunch:
+def _read_launch(setup: Setup, launch: LaunchSpec) -> DiscoveredLaunch:
     secrets = secrets_in(os.environ)
     try:
         runs = runs_of(setup, command_of(setup, launch, secrets), LaunchCase(launch.name), secrets)
-    except CannotRun as trouble:
-        is_supported = not isinstance(trouble, NotSupported)
-        return DiscoveredLaunch(name=launch.name, is_supported=is_supported, obstacle=hidden(str(trouble), secrets))
+    except CannotRun as error:
+        is_supported = not isinstance(error, NotSupported)
+        return DiscoveredLaunch(name=launch.name, is_supported=is_supported, obstacle=hidden(str(error), secrets))
     return DiscoveredLaunch(name=launch.name, scenario=runs.sizes(launch.mode))
 
 
-def _read_all(setup: Setup) -> list[DiscoveredLaunch]:
+def _read_all_launches(setup: Setup) -> list[DiscoveredLaunch]:
     launcher = launcher_of(setup)
     if setup.options.launches:
         with where_the_jobs_are(setup) as job_setup:
             root = job_setup.host.code.roots[0][0]
-            return [_read(job_setup, launch) for launch in named(setup.options.launches, root)]
+            return [_read_launch(job_setup, launch) for launch in named(setup.options.launches, root)]
     scripts = shipped(launcher, setup.host.code.roots[0][0])
-    launches = [_read(setup, launch) for launch in scripts.launches]
+    launches = [_read_launch(setup, launch) for launch in scripts.launches]
     are_slow = isinstance(launcher, JobLauncher | ServedLauncher)
     if are_slow and sum(launch.is_supported for launch in launches) > MOST_LAUNCHES:
         for launch in launches:
@@ -72,13 +72,13 @@ def main() -> None:
     from trainconform.runner.worker import journal_and_order, load_trainer
 
     launches: list[DiscoveredLaunch] = []
-    if (trainer := load_trainer()) and LAUNCHES.contract in trainer.host.adapter.contracts:
-        # A sweep of the launch probe sets the trainer up as reading needs it.
-        probe = replace(LAUNCHES, custom_sweep=lambda setup, *_: launches.extend(_read_all(setup)))
-        if error := trainer.sweep(probe, "cpu").error:
+    if (examination := load_trainer()) and LAUNCHES.contract in examination.host.adapter.contracts:
+        # Reading needs the trainer set up as for a launch, so this runs the launch probe with its sweep replaced.
+        probe = replace(LAUNCHES, custom_sweep=lambda setup, *_: launches.extend(_read_all_launches(setup)))
+        if error := examination.sweep(probe, "cpu").error:
             launches.append(DiscoveredLaunch(name="Every launch", is_supported=False, obstacle=error))
     journal, _ = journal_and_order()
-    (journal.folder / _FILE).write_bytes(_LAUNCH_LIST.dump_json(launches, by_alias=True, exclude_unset=True))
+    (journal.folder / _RESULT_FILE).write_bytes(_LAUNCH_LIST.dump_json(launches, by_alias=True, exclude_unset=True))
 
 
 def discover_launches(order: Order) -> list[DiscoveredLaunch]:
@@ -86,7 +86,7 @@ def discover_launches(order: Order) -> list[DiscoveredLaunch]:
     with new_journal(order) as journal:
         with child(journal, order, ["-c", f"from {__name__} import main; main()"]) as process:
             process.wait()
-        if not (file := journal.folder / _FILE).exists():
-            why = "the process that read them hung or died"
-            return [DiscoveredLaunch(name="Every launch", is_supported=False, obstacle=why)]
+        if not (file := journal.folder / _RESULT_FILE).exists():
+            obstacle = "the process that read them hung or died"
+            return [DiscoveredLaunch(name="Every launch", is_supported=False, obstacle=obstacle)]
         return _LAUNCH_LIST.validate_json(file.read_bytes())

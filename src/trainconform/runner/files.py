@@ -47,12 +47,14 @@ def write_text(path: Path, text: str) -> None:
 
 
 def first_problem(error: ValidationError) -> str:
+    """Returns pydantic's first error as "field: message"."""
     problem = error.errors()[0]
     place = ".".join(map(str, problem["loc"]))
     return (f"{place}: " if place else "") + problem["msg"].removeprefix("Value error, ")
 
 
 def _read(path: Path, model: type[Stored], noun: str, required_key: str) -> Stored:
+    """Reads a JSON file that the suite wrote. `noun` names it in errors, and only this kind has `required_key`."""
     try:
         data = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:

@@ -7,12 +7,12 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-# Git may fetch what a partial clone lacks. No load on the machine makes it take this long.
-_LONGEST_WAIT = 600
+# The limit is generous, because git may have to fetch the objects that a partial clone lacks.
+_TIMEOUT_SECONDS = 600
 
 
 class GitError(Exception):
-    pass
+    """Git could not be started, timed out, or exited with an error."""
 
 
 def git(folder: Path, *arguments: str, index: Path | None = None, stdin: bytes = b"") -> bytes:
@@ -20,9 +20,11 @@ def git(folder: Path, *arguments: str, index: Path | None = None, stdin: bytes =
     # Without optional locks, `git status` does not rewrite the index.
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
     environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    environment |= {"GIT_LFS_SKIP_SMUDGE": "1"} | ({"GIT_INDEX_FILE": str(index)} if index else {})
+    environment["GIT_LFS_SKIP_SMUDGE"] = "1"
+    if index:
+        environment["GIT_INDEX_FILE"] = str(index)
     try:
-        process = subprocess.run(command, input=stdin, capture_output=True, timeout=_LONGEST_WAIT, env=environment)
+        process = subprocess.run(command, input=stdin, capture_output=True, timeout=_TIMEOUT_SECONDS, env=environment)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise GitError(f"git cannot be run: {error}") from None
     if process.returncode:
@@ -41,7 +43,7 @@ def answer(folder: Path, *arguments: str) -> str | None:
 def listing(folder: Path, command: str, *arguments: str) -> list[str]:
     """Returns the entries that a git command lists. It runs on a copy of the index, which `git diff` would rewrite."""
     with tempfile.TemporaryDirectory(prefix="trainconform-") as scratch:
-        copy = Path(scratch, "index")
+        index_copy = Path(scratch, "index")
         with suppress(FileNotFoundError):
-            shutil.copy2(folder / (answer(folder, "rev-parse", "--git-path", "index") or ""), copy)
-        return os.fsdecode(git(folder, command, "-z", *arguments, index=copy)).split("\0")[:-1]
+            shutil.copy2(folder / (answer(folder, "rev-parse", "--git-path", "index") or ""), index_copy)
+        return os.fsdecode(git(folder, command, "-z", *arguments, index=index_copy)).split("\0")[:-1]

@@ -1,7 +1,7 @@
 """Turns a missing guard into a warning where none of the user's launches can give the trainer that input.
 
-A guard is missing if the trainer accepts an input that it should refuse. It is worth adding, but here its absence harms
-no job that the user runs. Without a launch or a scenario to go by, it stays a failure.
+A guard is missing if the trainer accepts an input that it should refuse. That should not block a merge if it harms no
+job that the user runs. If the user has neither a launch nor a scenario with real batch sizes, it stays a failure.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,12 +21,16 @@ def missing_guards(sweeps: Iterable[Sweep]) -> Iterator[tuple[Sweep, Finding]]:
 
 
 def excuse(finding: Finding) -> None:
+    """Turns a finding into a warning, and adds the reason to its message."""
     finding.witness.only_warns = True
     finding.witness.summary = f"{finding.witness.summary}, {_WHY_IT_WARNS}"
 
 
 def excuse_missing_guards(order: Order, sweeps: Iterable[Sweep], sizes: Sequence[Scenario | None]) -> None:
-    """`sizes` has an entry for each launch and scenario, which is None where its sizes are not known."""
+    """Excuses each missing guard whose input cannot arise at any of these sizes.
+
+    `sizes` has an entry for each launch and scenario. An entry is None if the launch's sizes are not known.
+    """
     if not sizes:
         return
     for sweep, finding in missing_guards(sweeps):
@@ -35,10 +39,10 @@ def excuse_missing_guards(order: Order, sweeps: Iterable[Sweep], sizes: Sequence
         declared = next(policy for policy in sweep.policies if policy["mode"] == witness.mode)
         policy = CONTRACTS[probe.contract].model_validate(declared)
         assert probe.can_arise is not None
-        if not any(probe.can_arise(finding.missing_guard, policy, launch) for launch in sizes):
+        if not any(probe.can_arise(finding.missing_guard, policy, launch_sizes) for launch_sizes in sizes):
             excuse(finding)
 
 
-def pins_of_those_excused(sweeps: Iterable[Sweep]) -> set[str]:
+def pins_of_excused_guards(sweeps: Iterable[Sweep]) -> set[str]:
     excused = (finding for _, finding in missing_guards(sweeps) if finding.witness.only_warns)
     return {pin for finding in excused if finding.fingerprint for pin in finding.fingerprint.pins(finding.witness.mode)}

@@ -1,4 +1,7 @@
-"""Says what was certified: the trainer's commit, the adapter's hash, the libraries' versions."""
+"""Collects the trainer's commit, the adapter's hash and the libraries' versions for the report.
+
+They show which code a verdict is about, and keep the reports of different code from being merged.
+"""
 
 import hashlib
 import os
@@ -53,7 +56,9 @@ def describe_trainer(target: Target, loaded: LoadedAdapter) -> Trainer:
     if trainer.is_reference:
         trainer.version = VERSION
     elif loaded.packages and not trainer.commit:
-        distribution = installed_distribution(loaded.packages[0].partition(".")[0], loaded.roots[0][1])
+        top_package = loaded.packages[0].partition(".")[0]
+        _, parent_folder = loaded.roots[0]
+        distribution = installed_distribution(top_package, parent_folder)
         trainer.version = distribution.version if distribution else None
     if loaded.roots:
         trainer.code_hash = _hash(file for root, _ in loaded.roots for file in _python_files(root))

@@ -18,8 +18,9 @@ import psutil
 _MOST_ROUNDS = 100
 
 
-def _end_processes(variable: str, folder: str) -> None:
+def _kill_processes(variable: str, folder: str) -> None:
     """Kills the processes that inherited `variable` with this folder as its value, even orphans and daemons."""
+    # A process may fork while the others are killed, so the search is repeated until it finds none.
     for _ in range(_MOST_ROUNDS):
         has_killed = False
         janitor_started = psutil.Process().create_time()
@@ -49,5 +50,5 @@ def clearing_away(variable: str, folder: Path) -> Iterator[None]:
 
 if __name__ == "__main__":
     os.read(sys.stdin.fileno(), 1)
-    _end_processes(sys.argv[1], sys.argv[2])
+    _kill_processes(sys.argv[1], sys.argv[2])
     shutil.rmtree(sys.argv[2], ignore_errors=True)

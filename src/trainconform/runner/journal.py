@@ -20,6 +20,7 @@ from trainconform.runner.target import Target
 
 Entry = TypeVar("Entry", bound=BaseModel)
 ORDER_VARIABLE = "TRAINCONFORM_JOURNAL"
+"""The environment variable that gives a worker the journal's folder, in which it finds its order."""
 
 
 class Order(BaseModel):
@@ -48,7 +49,7 @@ class Order(BaseModel):
     objective: str | None = None
     against: str | None = None
     earlier_launches: dict[str, str] = Field(default_factory=dict)
-    """In an order for the other commit, maps a launch that was edited in the settings to its earlier form."""
+    """Under --against, maps each launch that the change edited in the settings to its form at the other commit."""
 
     def probes(self) -> dict[str, Probe[Any, Any]]:
         """Returns the probes that the selected laws need, by name."""
@@ -91,6 +92,7 @@ class LoadedAdapter(BaseModel):
     package_paths: list[Path] = Field(default_factory=list)
     source: Path | None = None
     forced_off: list[str] = Field(default_factory=list)
+    """The trainer's options that the adapter switches off outside launches."""
     adapter_files: list[Path] = Field(default_factory=list)
     stand_ins: list[str] = Field(default_factory=list)
 
@@ -101,9 +103,12 @@ class _ParsedFile(NamedTuple):
 
 
 class Journal:
+    """Reads and writes the files of one run's scratch folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.heartbeat = folder / "heartbeat"
+        """The file that workers touch to show that they are not stuck."""
         self._last_read: dict[Path, _ParsedFile] = {}
 
     def _read(self, file: Path, model: type[Entry]) -> Entry | None:

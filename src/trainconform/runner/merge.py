@@ -1,4 +1,7 @@
-"""Merges the reports of one trainer's CI stages into a single report with one verdict."""
+"""Merges the reports of one trainer's CI stages into a single report with one verdict.
+
+Each stage is a separate CI job that runs only some of the laws, so no stage's report can give the verdict alone.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +12,7 @@ from trainconform.reports.model import Check, Effort, LaunchResult, Outcome, Rep
 from trainconform.reports.since import ChangedFile, Since
 from trainconform.runner.verdict import settle
 
-_GRAVEST_FIRST: list[Outcome] = [
+_WORST_FIRST: list[Outcome] = [
     "failed",
     "error",
     "known-failure",
@@ -20,6 +23,9 @@ _GRAVEST_FIRST: list[Outcome] = [
     "not-claimed",
     "not-selected",
 ]
+# When stages disagree on whether a changed line ran, the value that is later in this list wins. None means that the
+# line has no code to run.
+_RAN_PRECEDENCE = [False, None, True]
 
 
 def _identity(report: Report) -> dict[str, Any]:
@@ -43,46 +49,47 @@ def _require_one_trainer(reports: Mapping[Path, Report]) -> None:
                 raise UsageError(f"{first_path} and {path} cannot be merged: {difference}")
 
 
-def _checks(reports: list[Report]) -> list[Check]:
-    """Keeps the gravest check for each law and device. A law that ran in any stage counts as selected."""
+def _merge_checks(reports: list[Report]) -> list[Check]:
+    """Keeps the worst check for each law and device. A law that ran in any stage counts as selected."""
     by_law: dict[str, list[Check]] = {}
     for check in (check for report in reports for check in report.checks):
         by_law.setdefault(check.id, []).append(check)
     merged = []
     for checks in by_law.values():
-        checks.sort(key=lambda check: (_GRAVEST_FIRST.index(check.outcome), -check.cases))
-        ran = [check for check in checks if check.outcome not in ("not-claimed", "not-selected")]
-        by_device = {check.device: check for check in reversed(ran or checks[:1])}
+        checks.sort(key=lambda check: (_WORST_FIRST.index(check.outcome), -check.cases))
+        checks_that_ran = [check for check in checks if check.outcome not in ("not-claimed", "not-selected")]
+        # The dict is filled backwards, so it keeps each device's worst check.
+        by_device = {check.device: check for check in reversed(checks_that_ran or checks[:1])}
         merged += [by_device[device] for device in sorted(by_device)]
     return merged
 
 
-def _launches(reports: list[Report]) -> list[LaunchResult]:
-    """Keeps the gravest result for each launch and device."""
+def _merge_launches(reports: list[Report]) -> list[LaunchResult]:
+    """Keeps the worst result for each launch and device."""
     launches = [launch for report in reports for launch in report.launches]
     merged: dict[tuple[str, str, str], LaunchResult] = {}
-    for launch in sorted(launches, key=lambda launch: _GRAVEST_FIRST.index(launch.outcome)):
-        # Launches that differ only in a secret have one name, and modes of their own.
+    for launch in sorted(launches, key=lambda launch: _WORST_FIRST.index(launch.outcome)):
+        # The mode is part of the key, since launches that differ only in a hidden secret have the same name.
         merged.setdefault((launch.name, launch.mode, launch.device), launch)
-    judged = {launch.name for launch in launches if launch.outcome != "not-selected"}
+    selected_names = {launch.name for launch in launches if launch.outcome != "not-selected"}
     in_order = (merged[key] for key in sorted(merged))
-    return [launch for launch in in_order if launch.outcome != "not-selected" or launch.name not in judged]
+    return [launch for launch in in_order if launch.outcome != "not-selected" or launch.name not in selected_names]
 
 
-def _since(reports: list[Report]) -> Since | None:
+def _merge_changed_lines(reports: list[Report]) -> Since | None:
     """Merges the changed lines. A line has run if it ran in any stage, and never ran only if all stages say so."""
-    parts = [report.since for report in reports if report.since]
+    stage_changes = [report.since for report in reports if report.since]
     files: dict[str, ChangedFile] = {}
-    for changed in (changed for part in parts for changed in part.files):
-        kept = files.setdefault(changed.file, changed.model_copy(deep=True))
-        if [line.text for line in kept.lines] != [line.text for line in changed.lines]:
-            raise UsageError(f"the reports cannot be merged: they saw different changes to {changed.file}")
-        for line, same_line in zip(kept.lines, changed.lines, strict=True):
-            line.ran = max(line.ran, same_line.ran, key=[False, None, True].index)
-    if not parts:
+    for changed_file in (changed_file for changes in stage_changes for changed_file in changes.files):
+        merged_file = files.setdefault(changed_file.file, changed_file.model_copy(deep=True))
+        if [line.text for line in merged_file.lines] != [line.text for line in changed_file.lines]:
+            raise UsageError(f"the reports cannot be merged: they saw different changes to {changed_file.file}")
+        for line, same_line in zip(merged_file.lines, changed_file.lines, strict=True):
+            line.ran = max(line.ran, same_line.ran, key=_RAN_PRECEDENCE.index)
+    if not stage_changes:
         return None
-    untraced = sorted({name for part in parts for name in part.untraced} - set(files))
-    return parts[0].model_copy(update={"files": [files[name] for name in sorted(files)], "untraced": untraced})
+    untraced = sorted({name for changes in stage_changes for name in changes.untraced} - set(files))
+    return stage_changes[0].model_copy(update={"files": [files[name] for name in sorted(files)], "untraced": untraced})
 
 
 def _unique(items: list[Any]) -> list[Any]:
@@ -92,10 +99,11 @@ def _unique(items: list[Any]) -> list[Any]:
 def merge(by_path: Mapping[Path, Report]) -> Report:
     _require_one_trainer(by_path)
     reports = list(by_path.values())
+    # The merge starts from a report whose adapter loaded, if there is one, since only that identifies the trainer.
     merged = max(reports, key=lambda report: report.trainer.code_hash is not None).model_copy()
-    merged.checks = _checks(reports)
-    merged.launches = _launches(reports)
-    merged.since = _since(reports)
+    merged.checks = _merge_checks(reports)
+    merged.launches = _merge_launches(reports)
+    merged.since = _merge_changed_lines(reports)
     merged.stage = None
     merged.displaced = None
     merged.strict = any(report.strict for report in reports)

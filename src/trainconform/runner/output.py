@@ -1,7 +1,7 @@
 """Writes the report folder.
 
-An earlier report there must never pass for this run's, its unanswered failures must not be lost, and the user's own
-files must not be overwritten.
+An earlier report there must never be mistaken for this run's, so it is renamed first, and archived if it has failures
+that this run did not check again. The user's own files are never overwritten.
 """
 
 import fcntl
@@ -44,22 +44,23 @@ def _locked(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise UsageError(f"another run is writing to {folder}; give each run an --out of its own") from None
         except OSError:
-            pass  # NFS locks no folder.
+            pass  # NFS cannot lock a folder, so the run goes on without the lock.
         yield
     finally:
         os.close(descriptor)
 
 
-def _stale(file: Path) -> Path:
+def _stale_path(file: Path) -> Path:
+    """Returns the path that an earlier report's file has while a new run is under way."""
     return file.with_name(file.name + _STALE)
 
 
-def _in_the_way(folder: Path) -> list[Path]:
+def _foreign_files(folder: Path) -> list[Path]:
     """Returns the user's files that a run would replace or remove."""
     foreign = [
         path
         for file in _report_files(folder)
-        for path in (file, _stale(file))
+        for path in (file, _stale_path(file))
         if os.path.lexists(path) and not is_ours(path, file.name)
     ]
     subfolders = (folder / "cases", folder / "earlier")
@@ -67,27 +68,27 @@ def _in_the_way(folder: Path) -> list[Path]:
 
 
 def _refuse_foreign_files(folder: Path) -> None:
-    if foreign := _in_the_way(folder):
+    if foreign := _foreign_files(folder):
         names = ", ".join(str(path.relative_to(folder)) for path in foreign)
         raise UsageError(
             f"{folder} holds {names}, which trainconform did not write and will not replace; choose another --out"
         )
 
 
-def _make_stale(folder: Path) -> None:
+def _rename_to_stale(folder: Path) -> None:
     for file in filter(Path.is_file, _report_files(folder)):
-        file.replace(_stale(file))
+        file.replace(_stale_path(file))
 
 
 def set_aside(folder: Path) -> None:
-    """Renames an earlier report, so that it cannot pass for this run's even if this run never writes one.
+    """Renames an earlier report, so that it is not mistaken for this run's if this run never writes one.
 
     A folder in which the user's files are in the way is left as it is, and `claimed` will refuse it.
     """
     try:
         with _locked(folder) if folder.is_dir() else nullcontext():
-            if not _in_the_way(folder):
-                _make_stale(folder)
+            if not _foreign_files(folder):
+                _rename_to_stale(folder)
     except OSError as error:
         raise _unwritable(folder, error) from None
 
@@ -105,7 +106,7 @@ def claimed(folder: Path) -> Iterator[None]:
             if is_new:
                 # A report written inside a checkout must not make that checkout dirty.
                 write_text(folder / ".gitignore", "*\n")
-            _make_stale(folder)
+            _rename_to_stale(folder)
         except OSError as error:
             raise _unwritable(folder, error) from None
         if not os.access(folder, os.W_OK):
@@ -113,20 +114,20 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def _keep_unanswered_failures(folder: Path, report: Report) -> None:
+def _archive_unchecked_failures(folder: Path, report: Report) -> None:
     """Moves the previous report into `earlier/` if it has failures about which the new one says nothing."""
     try:
-        earlier = read_report(_stale(folder / "report.json"))
+        earlier = read_report(_stale_path(folder / "report.json"))
     except UsageError:
         return
-    if unanswered := failures_left_open(earlier, report):
+    if unchecked_failures := failures_left_open(earlier, report):
         (folder / "earlier").mkdir(exist_ok=True)
         archive = Path(tempfile.mkdtemp(prefix=re.sub(r"\D", "", earlier.created)[:14] + "-", dir=folder / "earlier"))
         archive.chmod(0o755)
         (archive / "cases").mkdir()
-        for file in (file for file in _report_files(folder) if _stale(file).is_file()):
-            _stale(file).replace(archive / file.relative_to(folder))
-        report.displaced = Displaced(folder=str(archive), failures=unanswered)
+        for file in (file for file in _report_files(folder) if _stale_path(file).is_file()):
+            _stale_path(file).replace(archive / file.relative_to(folder))
+        report.displaced = Displaced(folder=str(archive), failures=unchecked_failures)
 
 
 def write(folder: Path, report: Report, cases: Mapping[str, SavedCase]) -> None:
@@ -137,13 +138,13 @@ def write(folder: Path, report: Report, cases: Mapping[str, SavedCase]) -> None:
             check.replay = shlex.join(["trainconform", "replay", f"./{path}" if path.startswith("-") else path])
     try:
         _refuse_foreign_files(folder)  # Another program may have written there while the checks ran.
-        _keep_unanswered_failures(folder, report)
+        _archive_unchecked_failures(folder, report)
         files = {name: case.model_dump_json(by_alias=True, indent=1) for name, case in cases.items()}
         files |= {"junit.xml": render_junit(report), "report.html": render_html(report)}
         files["report.json"] = report.model_dump_json(by_alias=True, indent=1)
         for name, text in files.items():
             write_text(folder / name, text + "\n")
         for file in _report_files(folder):
-            _stale(file).unlink(missing_ok=True)
+            _stale_path(file).unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(folder, error) from None

@@ -42,13 +42,14 @@ class StageSettings(Section):
 
 
 class Pinned(Section):
-    """A known failure that covers only the ways in which the law broke when it was written."""
+    """A known failure that excuses only the listed `findings`. Each is a pin, which identifies one way of failing."""
 
     reason: str
     findings: list[Annotated[str, Field(pattern=PIN)]] = Field(min_length=1)
 
 
-# The value's shape chooses the type, so that a mistake in a table is not reported as a missing text.
+# A known failure is either a reason or a `Pinned` table. Its shape chooses the type, so that pydantic does not report a
+# mistake inside a table as "this should be a string".
 _ReasonOrPinned = Annotated[
     Annotated[str, Tag(_TEXT_TAG)] | Annotated[Pinned, Tag(_TABLE_TAG)],
     Discriminator(lambda value: _TABLE_TAG if isinstance(value, dict | Pinned) else _TEXT_TAG),
@@ -56,6 +57,8 @@ _ReasonOrPinned = Annotated[
 
 
 class Settings(Section):
+    """The whole settings file. docs/settings.md describes each key."""
+
     adapter: str | None = Field(default=None, min_length=1)
     source: str | None = None
     objective: str | None = Field(default=None, min_length=1)
@@ -71,7 +74,7 @@ class Settings(Section):
     @field_validator("policies", "known_failures", mode="before")
     @classmethod
     def _by_dotted_key(cls, value: Any) -> Any:
-        """TOML reads `split.equal = …` as nested tables and `"split.equal" = …` as one key. Both will do."""
+        """TOML reads `split.equal = …` as nested tables and `"split.equal" = …` as one key. Both are accepted."""
         return dict(_dotted(value)) if isinstance(value, dict) else value
 
     def known(self) -> dict[str, KnownFailure]:
@@ -99,24 +102,26 @@ def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def checked_policy(key: str, value: object) -> tuple[str, object]:
-    """Validates a value for CONTRACT.POLICY or CONTRACT.MODE.POLICY, and returns both in their canonical form."""
-    contract, *middle = key.split(".")
+    """Validates a value for CONTRACT.POLICY or CONTRACT.MODE.POLICY, and returns the canonical key and value."""
+    contract, *key_parts = key.split(".")
     if contract not in CONTRACTS:
         raise UsageError(unknown("contract", contract, CONTRACTS))
     names = [name for name in CONTRACTS[contract].model_fields if name != "mode"]
-    name = middle.pop().replace("-", "_") if middle else ""
+    name = key_parts.pop().replace("-", "_") if key_parts else ""
     if not names:
         raise UsageError(f"the contract {contract} has no policies")
-    if name not in names or len(middle) > 1:
-        raise UsageError(unknown(f"policy of {contract}", ".".join([*middle[1:], name]), names))
+    if name not in names or len(key_parts) > 1:
+        raise UsageError(unknown(f"policy of {contract}", ".".join([*key_parts[1:], name]), names))
     try:
         checked = getattr(CONTRACTS[contract].model_validate({name: value}), name)
     except ValidationError as error:
         raise UsageError(f"{key} cannot be {value!r}: {error.errors()[0]['msg'].lower()}") from None
-    return ".".join([contract, *middle, name]), checked
+    return ".".join([contract, *key_parts, name]), checked
 
 
 class SettingsFile:
+    """A file that may hold settings. It keeps the text, so that an error can name its line."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._text = read_text(path)
@@ -132,15 +137,16 @@ class SettingsFile:
             raise UsageError(f"{self.path} is not valid TOML: {error}") from None
         tools = data.get("tool")
         nested = tools.get("trainconform") if isinstance(tools, dict) else None
+        # A trainconform.toml may also hold nothing but a [tool.trainconform] table.
         return nested if is_pyproject or (nested is not None and len(data) == 1) else data
 
     def load(self) -> Settings:
         try:
             settings = Settings.model_validate(self.table())
         except ValidationError as error:
-            # A mistyped key also leaves the right one missing, and the mistyped one is reported.
+            # A mistyped key gives two errors, an unknown key and a missing key. The unknown key is the helpful one.
             problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-            raise self._explain(problem) from None
+            raise self._usage_error_for(problem) from None
         except RecursionError:
             raise UsageError(f"{self.path}: its tables are nested too deeply") from None
         policies: dict[str, object] = {}
@@ -169,14 +175,15 @@ class SettingsFile:
         return str(file.resolve())
 
     def _locate_files(self, job: JobSettings) -> None:
-        """Makes the job's paths absolute, from the settings file. A checkpoint that is no folder is a hub name."""
+        """Resolves the job's paths against the settings' folder. A checkpoint that is not a folder is a hub name."""
         job.data.update({name: self._existing_file(file, ("job", "data")) for name, file in job.data.items()})
         job.family = job.family and self._existing_file(job.family, ("job", "family"))
         for name, replacement in job.checkpoint.items():
             if os.path.isdir(folder := self.path.parent / os.path.expanduser(replacement)):  # noqa: PTH111, PTH112
                 job.checkpoint[name] = str(folder.resolve())
 
-    def _explain(self, problem: Any) -> UsageError:
+    def _usage_error_for(self, problem: Any) -> UsageError:
+        """Converts one of pydantic's errors. For an unknown key, the message suggests the nearest known key."""
         place = tuple(part for part in problem["loc"] if part not in ("[key]", _TEXT_TAG, _TABLE_TAG))
         if problem["type"] == "extra_forbidden":
             section = Settings if len(place) == 1 else _SECTIONS[str(place[0])]
@@ -193,7 +200,9 @@ class SettingsFile:
         text = re.sub(r"(?m)^\s*#.*", lambda comment: "\n" * comment[0].count("\n"), self._text)
         position = 0
         word = ""
-        for part in ("trainconform", *place) if "tool.trainconform" in text else place:
+        if "tool.trainconform" in text:
+            place = ("trainconform", *place)
+        for part in place:
             # An index stands for that occurrence of the previous word, as with repeated [[scenarios]] headings.
             occurrence = 0
             if isinstance(part, int):
@@ -221,11 +230,12 @@ def settings_in(folder: Path) -> SettingsFile | None:
 def settings_above(start: Path) -> SettingsFile | None:
     """Returns the settings in this folder, or in the nearest folder above it within its repository."""
     folders = [start, *start.parents]
-    top = next((index for index, folder in enumerate(folders) if (folder / ".git").exists()), 0)
-    return next(filter(None, map(settings_in, folders[: top + 1])), None)
+    repository_depth = next((index for index, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    return next(filter(None, map(settings_in, folders[: repository_depth + 1])), None)
 
 
 def find_settings(source: Path | None) -> SettingsFile | None:
+    """Returns the settings in --source or else in the current folder. Without --source, it also looks upwards."""
     if source is None:
         return settings_above(Path.cwd())
     return settings_in(source) or settings_in(Path.cwd())

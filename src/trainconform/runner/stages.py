@@ -23,6 +23,7 @@ class Stage:
     labels: tuple[str, ...]
     effort: Effort | None = None
     declared_seconds: int | None = None
+    """The duration that the settings give for the stage, which replaces the estimate."""
 
     def seconds(self, contracts: Collection[str] = CONTRACTS) -> int:
         """Estimates the stage's time on one core, for a trainer that claims `contracts`."""
@@ -40,28 +41,31 @@ def home_stage(law: Law, device: Device) -> str:
 
 def select(names: Iterable[str]) -> tuple[Law, ...]:
     """Returns the laws that these contracts and ids name."""
-    laws, wanted = all_laws(), list(names)
-    for name in wanted:
+    laws = all_laws()
+    selected_names = list(names)
+    for name in selected_names:
         if name not in laws and name not in CONTRACTS:
             raise UsageError(unknown("law", name, laws) if "." in name else unknown("contract", name, CONTRACTS))
-    return tuple(law for law in laws.values() if law.id in wanted or law.contract in wanted)
+    return tuple(law for law in laws.values() if law.id in selected_names or law.contract in selected_names)
 
 
 def stages(settings: Settings) -> dict[str, Stage]:
     """Returns the built-in stages and those of the settings, by name."""
     laws = tuple(all_laws().values())
-    with_model = tuple(law for law in laws if law.uses_model)
+    model_laws = tuple(law for law in laws if law.uses_model)
     all_stages = [
         Stage("stage-a-cpu", tuple(law for law in laws if not law.uses_model), "cpu", ("no-model",)),
-        Stage("stage-b-cpu", with_model, "cpu", ("model", "ranks")),
-        Stage("stage-c-cuda", with_model, "cuda", ("model", "ranks", "gpu")),
+        Stage("stage-b-cpu", model_laws, "cpu", ("model", "ranks")),
+        Stage("stage-c-cuda", model_laws, "cuda", ("model", "ranks", "gpu")),
     ]
-    for name, custom in settings.stages.items():
+    for name, stage_settings in settings.stages.items():
         if any(stage.name == name for stage in all_stages):
             raise UsageError(f"the settings define the stage {name}, which is built in; choose another name")
         try:
-            chosen = select(custom.select) if custom.select else laws
+            selected_laws = select(stage_settings.select) if stage_settings.select else laws
         except UsageError as error:
             raise UsageError(f"stages.{name}.select: {error}") from None
-        all_stages.append(Stage(name, chosen, custom.device, tuple(custom.labels), custom.effort, custom.seconds))
+        labels = tuple(stage_settings.labels)
+        stage = Stage(name, selected_laws, stage_settings.device, labels, stage_settings.effort, stage_settings.seconds)
+        all_stages.append(stage)
     return {stage.name: stage for stage in all_stages}

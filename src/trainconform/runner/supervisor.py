@@ -22,19 +22,21 @@ from trainconform.runner.janitor import clearing_away
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, LoadedAdapter, Order
 from trainconform.runner.watchdog import HUNG, LOADING, ending_hung_workers
 
-_SILENCE_ALLOWED = 180.0
+# The workers count as hung once the heartbeat has stopped for this much longer than --timeout.
+_HEARTBEAT_GRACE_SECONDS = 180.0
 _MOST_DEFAULT_WORKERS = 3
 _POLL_SECONDS = 0.05
 
 
 def default_workers() -> int:
-    """Each worker holds torch, so more than a few cost more memory than they save time."""
+    """Returns one worker for each core, up to a small limit, since each worker keeps torch in memory."""
     return min(usable_cores(), _MOST_DEFAULT_WORKERS)
 
 
 def _environment(journal: Journal, order: Order) -> dict[str, str]:
-    unwanted = ("PYTEST_", "PYTHONOPTIMIZE", "PYTHONWARNINGS", *TORCHRUN_PREFIXES)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+    """Returns a worker's environment, which makes it deterministic, single-threaded and offline."""
+    unwanted_prefixes = ("PYTEST_", "PYTHONOPTIMIZE", "PYTHONWARNINGS", *TORCHRUN_PREFIXES)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted_prefixes)}
     if "PYTHONPATH" in environment:
         folders = environment["PYTHONPATH"].split(os.pathsep)
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(folder).resolve()) for folder in folders)
@@ -96,6 +98,8 @@ def load_in_child(order: Order) -> LoadedAdapter:
 
 
 class Supervisor:
+    """Starts workers until every probe has finished, and follows their progress through the journal's files."""
+
     def __init__(self, order: Order, journal: Journal) -> None:
         self._order = order
         self._journal = journal
@@ -117,12 +121,13 @@ class Supervisor:
         sweep = self._journal.sweep(probe.name)
         return sweep is not None and sweep.finished
 
-    def _unfinished(self) -> list[Probe[Any, Any]]:
+    def _unfinished_probes(self) -> list[Probe[Any, Any]]:
         return [probe for probe in self.expected_probes() if not self._has_finished(probe)]
 
     def progress(self) -> str:
         """Says in a few words which contracts are being checked, and how far the run has come."""
-        unfinished, expected = self._unfinished(), self.expected_probes()
+        unfinished = self._unfinished_probes()
+        expected = self.expected_probes()
         sweeps = [sweep for probe in unfinished if (sweep := self._journal.sweep(probe.name))]
         contracts = ", ".join(dict.fromkeys(sweep.probe.partition("/")[0] for sweep in sweeps))
         activity = f"checking {contracts}" if contracts else "importing libraries"
@@ -133,20 +138,20 @@ class Supervisor:
         return ", ".join([activity, *counts])
 
     def _work_remains(self) -> bool:
-        return self._journal.loaded() is None or bool(self._unfinished())
+        return self._journal.loaded() is None or bool(self._unfinished_probes())
 
     def run(self, on_progress: Callable[[], None]) -> None:
         """Runs all probes. If workers die, new ones are started for the probes that had not begun."""
         journal = self._journal
         while self._work_remains():
-            unfinished_before = len(self._unfinished())
+            unfinished_count = len(self._unfinished_probes())
             self._run_workers(on_progress)
             if journal.loaded() is None:
                 journal.write_loaded(
                     LoadedAdapter(error=f"the adapter did not load: {self._why_worker_ended(LOADING)}")
                 )
             self._fail_interrupted_sweeps()
-            if len(self._unfinished()) == unfinished_before:
+            if len(self._unfinished_probes()) == unfinished_count:
                 self.give_up(f"the checks did not start: {self._why_worker_ended(LOADING)}")
             on_progress()
 
@@ -156,32 +161,33 @@ class Supervisor:
         script = f"from trainconform.runner.worker import main; main({self._order.workers})"
         with child(journal, self._order, ["-c", script]) as process:
             # The watchdog times the trainer's calls. This countdown is for a worker that hangs between two calls.
-            last_beat, silence = None, None
+            last_beat = None
+            heartbeat_countdown = None
             while process.poll() is None and self._work_remains():
                 beat = journal.heartbeat.stat().st_mtime_ns
-                if silence is None or beat != last_beat:
+                if heartbeat_countdown is None or beat != last_beat:
                     last_beat = beat
-                    silence = Countdown(self._order.timeout + _SILENCE_ALLOWED, process.pid)
-                if silence.has_run_out():
+                    heartbeat_countdown = Countdown(self._order.timeout + _HEARTBEAT_GRACE_SECONDS, process.pid)
+                if heartbeat_countdown.has_run_out():
                     break
                 on_progress()
                 time.sleep(_POLL_SECONDS)
 
     def _fail_interrupted_sweeps(self) -> None:
-        """Ends with an error each probe whose worker died, and each that would only call the same methods again."""
-        interrupted = [probe for probe in self._unfinished() if self._has_begun(probe)]
-        for dead in interrupted:
-            why = self._why_worker_ended(dead.name)
-            for probe in self._unfinished():
-                would_repeat_it = not self._has_begun(probe) and set(probe.methods) == set(dead.methods)
-                if probe is dead or would_repeat_it:
+        """Gives an error to each probe whose worker died, and to each waiting probe that calls the same methods."""
+        interrupted = [probe for probe in self._unfinished_probes() if self._has_begun(probe)]
+        for dead_probe in interrupted:
+            why = self._why_worker_ended(dead_probe.name)
+            for probe in self._unfinished_probes():
+                would_die_too = not self._has_begun(probe) and set(probe.methods) == set(dead_probe.methods)
+                if probe is dead_probe or would_die_too:
                     self._finish_with_error(probe, why)
 
     def give_up(self, why: str) -> None:
         """Ends every unfinished probe with this error."""
         if self._journal.loaded() is None:
             self._journal.write_loaded(LoadedAdapter(error=why))
-        for probe in self._unfinished():
+        for probe in self._unfinished_probes():
             self._finish_with_error(probe, why)
 
     def _finish_with_error(self, probe: Probe[Any, Any], why: str) -> None:
@@ -194,6 +200,7 @@ class Supervisor:
         self._journal.write_sweep(sweep)
 
     def _why_worker_ended(self, name: str) -> str:
+        """Explains a worker's death from its traceback file. `name` is the probe that it ran, or `LOADING`."""
         file = self._journal.traceback_file(name)
         if not file.exists():
             end_of_log = (self._journal.folder / "output.log").read_text(errors="replace")[-600:]

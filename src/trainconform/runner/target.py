@@ -24,7 +24,7 @@ class Target(BaseModel):
     """The trainer to judge, and its adapter."""
 
     adapter: str
-    """A shipped name, FILE.py:OBJECT with an absolute path, or MODULE:OBJECT."""
+    """The name of a built-in adapter, FILE.py:OBJECT with an absolute path, or MODULE:OBJECT."""
     source: Path | None
     """The trainer's checkout. It is None if the trainer is installed or built in."""
     base: Path
@@ -34,7 +34,7 @@ class Target(BaseModel):
 
 
 def recognise(source: Path) -> str | None:
-    """Returns the name of the shipped adapter whose trainer has a file that this checkout has too."""
+    """Returns the built-in adapter for this checkout, which is recognised by a file that is typical of its trainer."""
     for name, adapter in SHIPPED.items():
         if any((source / landmark).is_file() for landmark in adapter.landmarks):
             return name
@@ -42,6 +42,7 @@ def recognise(source: Path) -> str | None:
 
 
 def existing_folder(name: str, base: Path) -> Path:
+    """Resolves the trainer's source against `base`, and raises unless it is a folder."""
     try:
         folder = (base / Path(name).expanduser()).resolve()
         if name and folder.is_dir():
@@ -77,33 +78,35 @@ def _checked_adapter(name: str, base: Path) -> str:
     return f"{(base / module).resolve()}:{member}"
 
 
-def _names_a_job_here(launches: Sequence[str]) -> bool:
-    """Returns whether a launch names a file in the current folder, and so is not one of the reference trainer."""
+def _names_a_local_script(launches: Sequence[str]) -> bool:
+    """Returns whether a launch names a file in the current folder, other than the reference trainer's scripts."""
     words = [word for launch in launches for word in launch.split()]
     files = [Path(word).resolve() for word in words if word.endswith((".py", ".yaml", ".yml")) and os.path.isfile(word)]  # noqa: PTH113
     return any(file.is_relative_to(Path.cwd().resolve()) and file.parent != _REFERENCE_TRAINER for file in files)
 
 
 def _default_source(
-    adapter: str | None, settings: Settings, folder: Path | None, launches: Sequence[str]
+    adapter: str | None, settings: Settings, settings_folder: Path | None, launches: Sequence[str]
 ) -> Path | None:
     """Returns the trainer's checkout for a command line without --source, or None if there is none."""
-    may_be_any_job = adapter in (None, "job")
-    if folder is None:
-        return Path.cwd().resolve() if may_be_any_job and (adapter or _names_a_job_here(launches)) else None
+    # The adapter "job" runs any training script, so it needs no checkout of a known trainer.
+    may_use_the_job_adapter = adapter in (None, "job")
+    if settings_folder is None:
+        is_a_local_job = may_use_the_job_adapter and (adapter or _names_a_local_script(launches))
+        return Path.cwd().resolve() if is_a_local_job else None
     if settings.source is not None:
-        return existing_folder(settings.source, folder)
-    if (recognised := recognise(folder)) and adapter in (None, recognised):
-        return folder
-    return folder if may_be_any_job and (launches or settings.launches or adapter) else None
+        return existing_folder(settings.source, settings_folder)
+    if (recognised := recognise(settings_folder)) and adapter in (None, recognised):
+        return settings_folder
+    return settings_folder if may_use_the_job_adapter and (launches or settings.launches or adapter) else None
 
 
-def _default_adapter(source: Path | None, folder: Path | None, *, has_launches: bool) -> str:
+def _default_adapter(source: Path | None, settings_folder: Path | None, *, has_launches: bool) -> str:
     if source is None:
-        if folder is None:
+        if settings_folder is None:
             return "reference"
         raise UsageError(
-            f"{folder} is no checkout of a known trainer, and no settings there name one. "
+            f"{settings_folder} is no checkout of a known trainer, and no settings there name one. "
             "Run `trainconform init`, name its job in `launches` or with --launch, or give --adapter"
         )
     if recognised := recognise(source):
@@ -118,16 +121,20 @@ def _default_adapter(source: Path | None, folder: Path | None, *, has_launches: 
 
 
 def choose_target(
-    adapter: str | None, source: Path | None, settings: Settings, folder: Path | None, launches: Sequence[str] = ()
+    adapter: str | None,
+    source: Path | None,
+    settings: Settings,
+    settings_folder: Path | None,
+    launches: Sequence[str] = (),
 ) -> Target:
-    """Chooses by the command line first, then by the settings kept in `folder`, and then by the checkout's files."""
-    base = Path.cwd() if adapter is not None or folder is None else folder
+    """Chooses the trainer and its adapter from the command line, or else the settings, or else the checkout's files."""
+    base = Path.cwd() if adapter is not None or settings_folder is None else settings_folder
     if adapter is None:
         adapter = settings.adapter
     if source is None:
-        source = _default_source(adapter, settings, folder, launches)
+        source = _default_source(adapter, settings, settings_folder, launches)
     if adapter is None:
-        adapter = _default_adapter(source, folder, has_launches=bool(launches or settings.launches))
+        adapter = _default_adapter(source, settings_folder, has_launches=bool(launches or settings.launches))
     if adapter == "reference" and source is not None:
         raise UsageError("the reference adapter certifies the built-in trainer, and takes no source")
     return Target(adapter=_checked_adapter(adapter, base), source=source, base=base)

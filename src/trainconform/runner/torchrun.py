@@ -1,4 +1,7 @@
-"""Lets torchrun start the suite. Rank 0 runs the checks and reports, and the others serve as its FSDP ranks."""
+"""Lets torchrun start the suite, so that the checks of FSDP can use the processes and devices that torchrun gives.
+
+Rank 0 runs the checks and writes the report. The other ranks only serve as its FSDP ranks, and exit with its status.
+"""
 
 import os
 import time
@@ -11,44 +14,44 @@ from trainconform.fixtures.probes.ranks import FSDP
 from trainconform.runner.journal import ORDER_VARIABLE, Journal, Order
 from trainconform.runner.supervisor import child, new_journal
 
-_NO_ANSWER = 3
-_WRONG_USAGE = 2
+_EXIT_NO_ANSWER = 3
+_EXIT_WRONG_USAGE = 2
 _SECONDS_TO_SHARE_THE_STATUS = 10
 
 
-def _stores(variables: Mapping[str, str]) -> tuple[Any, Any]:
-    """Returns the rendezvous store, which this process may host and so must keep alive, and the suite's client."""
+def _stores(torchrun_variables: Mapping[str, str]) -> tuple[Any, Any]:
+    """Returns torch's rendezvous store and the suite's client of it. Keep the first alive, as it may be the server."""
     import torch.distributed as dist
 
     from trainconform.fixtures.ranks.rank import torchrun_store
 
-    return next(dist.rendezvous("env://"))[0], torchrun_store(variables)
+    return next(dist.rendezvous("env://"))[0], torchrun_store(torchrun_variables)
 
 
-def _wait_until_all_know(store: Any, variables: Mapping[str, str]) -> None:
+def _wait_until_all_have_the_status(store: Any, torchrun_variables: Mapping[str, str]) -> None:
     """Waits until every rank has read the exit status, since torchrun kills them all when one exits with failure."""
     deadline = time.monotonic() + _SECONDS_TO_SHARE_THE_STATUS
     with suppress(RuntimeError):
         store.add("told", 1)
-        while store.add("told", 0) < int(variables["WORLD_SIZE"]) and time.monotonic() < deadline:
+        while store.add("told", 0) < int(torchrun_variables["WORLD_SIZE"]) and time.monotonic() < deadline:
             time.sleep(0.05)
 
 
-def lead(variables: Mapping[str, str], certify: Callable[[], int]) -> int:
+def lead(torchrun_variables: Mapping[str, str], certify: Callable[[], int]) -> int:
     """Calls `certify` on rank 0, and shares its exit status with the other ranks."""
-    _server, store = _stores(variables)
-    status = _WRONG_USAGE
+    _server, store = _stores(torchrun_variables)
+    status = _EXIT_WRONG_USAGE
     try:
         status = certify()
     finally:
         store.set("status", str(status))
-        _wait_until_all_know(store, variables)
+        _wait_until_all_have_the_status(store, torchrun_variables)
     return status
 
 
-def follow(variables: Mapping[str, str], order: Order) -> int:
+def follow(torchrun_variables: Mapping[str, str], order: Order) -> int:
     """Serves as one of the other ranks until the report is written, and returns rank 0's exit status."""
-    _server, store = _stores(variables)
+    _server, store = _stores(torchrun_variables)
     with new_journal(order) as journal:
         try:
             with child(journal, order, ["-m", __name__]):
@@ -56,12 +59,13 @@ def follow(variables: Mapping[str, str], order: Order) -> int:
                     time.sleep(0.1)
             status = int(store.get("status"))
         except RuntimeError:
-            return _NO_ANSWER
-    _wait_until_all_know(store, variables)
+            return _EXIT_NO_ANSWER
+    _wait_until_all_have_the_status(store, torchrun_variables)
     return status
 
 
 def _serve_as_rank() -> None:
+    """Loads the trainer and runs what rank 0 asks for. This runs in the child process that `follow` starts."""
     import torch.distributed as dist
 
     from trainconform.fixtures.ranks.rank import ATTEMPTS, Meeting, serve

@@ -53,52 +53,59 @@ def load_trainer() -> Examination | None:
             require("cuda")
         announcer.alive(importing=True)
         adapter = load_adapter(order.target)
-        trainer = Examination(adapter, order.options(), selected=order.laws, watcher=announcer, cwd=order.target.base)
-        trainer.host.build_adapter = partial(load_adapter, order.target)
+        examination = Examination(
+            adapter, order.options(), selected=order.laws, watcher=announcer, cwd=order.target.base
+        )
+        examination.host.build_adapter = partial(load_adapter, order.target)
         loaded = LoadedAdapter(
             name=adapter.name or type(adapter).__name__,
             contracts=list(adapter.contracts),
             packages=list(adapter.packages),
-            roots=list(trainer.host.code.roots),
-            package_paths=trainer.host.packages,
+            roots=list(examination.host.code.roots),
+            package_paths=examination.host.packages,
             source=adapter.source,
             forced_off=list(adapter.forced_off),
             adapter_files=adapter_files(adapter),
-            stand_ins=trainer.host.stand_ins,
+            stand_ins=examination.host.stand_ins,
         )
     except Exception as error:
         message = str(error) if isinstance(error, CannotRun) else f"the adapter does not load: {error!r}"
-        trainer, loaded = None, LoadedAdapter(error=message)
+        examination = None
+        loaded = LoadedAdapter(error=message)
+    # Loading is over, so its timeout is switched off.
     announcer.watch(LOADING)
     journal.write_loaded(loaded)
-    return trainer
+    return examination
 
 
-def _run_probes(trainer: Examination, probes: Sequence[Probe[Any, Any]]) -> None:
+def _run_probes(examination: Examination, probes: Sequence[Probe[Any, Any]]) -> None:
     """Runs each of these probes that no other worker has taken."""
     journal, order = journal_and_order()
     for probe in probes:
         if journal.claim(probe.name):
-            saved = order.replay
-            replay = None if saved is None else (saved.mode, codec(probe.case_type).validate_python(saved.case))
-            trainer.sweep(probe, order.device, replay)
+            replay = None
+            if order.replay is not None:
+                replay = order.replay.mode, codec(probe.case_type).validate_python(order.replay.case)
+            examination.sweep(probe, order.device, replay)
 
 
-def _fork_a_worker(trainer: Examination, probes: Sequence[Probe[Any, Any]]) -> int:
+def _fork_a_worker(examination: Examination, probes: Sequence[Probe[Any, Any]]) -> int:
     """Forks a worker and returns its pid. Using multiprocessing would keep a trainer from choosing a start method."""
     if pid := os.fork():
         return pid
     try:
-        _run_probes(trainer, probes)
+        _run_probes(examination, probes)
     except BaseException:
         traceback.print_exc()
     os._exit(0)
 
 
 def _import_libraries(preloads: Sequence[Callable[[], object]]) -> None:
+    """Imports libraries in this process, so that the workers that are forked later share them."""
+    journal, _ = journal_and_order()
     for preload in dict.fromkeys(preloads):
-        # No trainer runs here, so --timeout does not apply. Only a long silence ends the run.
-        journal_and_order()[0].heartbeat.touch()
+        # No trainer runs here, so --timeout does not apply. Only a heartbeat that stops for minutes ends the run.
+        journal.heartbeat.touch()
         # The probe that needs a broken library imports it again, and reports the error.
         with suppress(Exception):
             preload()
@@ -112,27 +119,32 @@ def _can_fork(order: Order) -> bool:
 
 
 def main(workers: int) -> None:
-    # Importing torch makes a million objects that all stay, and the default collector walks them again and again.
+    """Runs every probe that has not begun, in up to `workers` processes."""
+    # Importing torch makes a million long-lived objects, which the garbage collector would otherwise scan repeatedly.
     gc.set_threshold(100_000)
     journal, order = journal_and_order()
-    if (trainer := load_trainer()) is None:
+    if (examination := load_trainer()) is None:
         return
-    claimed = [probe for probe in order.probes().values() if probe.contract in trainer.host.adapter.contracts]
+    claimed_probes = [
+        probe for probe in order.probes().values() if probe.contract in examination.host.adapter.contracts
+    ]
     # The longest come first, so that no worker is left alone with a long probe at the end.
-    probes = sorted((probe for probe in claimed if not journal.sweep(probe.name)), key=lambda probe: -probe.seconds)
+    probes = sorted(
+        (probe for probe in claimed_probes if not journal.sweep(probe.name)), key=lambda probe: -probe.seconds
+    )
     workers = min(workers, len(probes))
     if workers <= 1:
-        _run_probes(trainer, probes)
+        _run_probes(examination, probes)
     elif _can_fork(order):
         pids = []
         # While this process imports a library, another core runs the probes that can do without it.
         if any(probe.needs != "python" for probe in probes):
-            pids.append(_fork_a_worker(trainer, [probe for probe in probes if probe.needs == "python"]))
+            pids.append(_fork_a_worker(examination, [probe for probe in probes if probe.needs == "python"]))
             _import_libraries([partial(import_module, "torch")])
         if any(probe.uses_model for probe in probes):
-            pids.append(_fork_a_worker(trainer, [probe for probe in probes if probe.needs == "torch"]))
+            pids.append(_fork_a_worker(examination, [probe for probe in probes if probe.needs == "torch"]))
             _import_libraries([probe.preload for probe in probes])
-        for pid in [*pids, *(_fork_a_worker(trainer, probes) for _ in range(workers))]:
+        for pid in [*pids, *(_fork_a_worker(examination, probes) for _ in range(workers))]:
             os.waitpid(pid, 0)
     else:
         command = [sys.executable, "-c", f"from {__name__} import main; main(1)"]
