@@ -16,7 +16,7 @@ from trainconform.reports.terminal import Terminal
 from trainconform.runner.certify import Certification
 from trainconform.runner.files import read_text, write_text
 from trainconform.runner.journal import Order
-from trainconform.runner.known import by_mode, known_key
+from trainconform.runner.known import by_mode, split_known_failure_key
 from trainconform.runner.settings import SettingsFile
 from trainconform.runner.supervisor import default_workers
 from trainconform.runner.target import choose_target, located
@@ -77,7 +77,7 @@ def pin(file: SettingsFile) -> int:
     report = _run_all_checks(file, terminal)
     # A law that gave no answer keeps its entries, since nothing shows that it is mended.
     unanswered = {check.id for check in report.checks if check.outcome in ("error", "not-covered")}
-    entries = {key: failure for key, failure in listed.items() if known_key(key)[0] in unanswered}
+    entries = {key: failure for key, failure in listed.items() if split_known_failure_key(key)[0] in unanswered}
     entries |= {key: failure for check in report.checks for key, failure in _entries(check, listed)}
     if entries != listed:
         _rewrite(file, entries)
@@ -85,7 +85,7 @@ def pin(file: SettingsFile) -> int:
         if check.pins and by_mode(check.id, entries):
             terminal.say(f"Pinned {check.id}: {check.message}")
     for key in sorted(listed.keys() - entries.keys()):
-        if not by_mode(known_key(key)[0], entries):
+        if not by_mode(split_known_failure_key(key)[0], entries):
             terminal.say(f"Removed {key}, which no longer fails ({listed[key].reason})")
     errors = [obstacle for obstacle in obstacles(report) if obstacle.outcome == "error"]
     for error in errors:

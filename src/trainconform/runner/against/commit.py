@@ -17,8 +17,8 @@ from trainconform.runner.against import orders, tree
 from trainconform.runner.against.recorder import recorder
 from trainconform.runner.commit_copy import CommitCopy
 from trainconform.runner.git import GitError
-from trainconform.runner.janitor import clearing_away
-from trainconform.runner.journal import ORDER_VARIABLE, Order
+from trainconform.runner.janitor import cleaning_up
+from trainconform.runner.journal import JOURNAL_VARIABLE, Order
 from trainconform.runner.settings import Settings, SettingsFile
 from trainconform.runner.since.history import BaseCommit
 from trainconform.runner.target import Target
@@ -78,7 +78,7 @@ class OtherCommit(NamedTuple):
 @contextmanager
 def copy_of_commit(base: BaseCommit, settings_file: SettingsFile | None) -> Iterator[OtherCommit]:
     """Writes the commit's files into a scratch folder, which is removed after the block."""
-    with scratch_for_a_run() as name, clearing_away(ORDER_VARIABLE, Path(name)):
+    with scratch_for_a_run() as name, cleaning_up(JOURNAL_VARIABLE, Path(name)):
         scratch = Path(name).resolve()
         repository = tree.top_of(base.folder)
         # The copy keeps the name of the repository's folder, since a job may depend on it.
