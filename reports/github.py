@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from trainconform.reports import scope, summary, wording
 from trainconform.reports.base import first_few
-from trainconform.reports.model import Place, Report
+from trainconform.reports.model import Check, Place, Report
 from trainconform.reports.problems import faults, obstacles
 from trainconform.reports.since import Since, spans
 
@@ -65,10 +65,22 @@ def _lines_that_never_ran(changes: Since, *, strict: bool) -> Iterator[str]:
             yield _command(level, "never ran", message, Place(file=changed.file, line=first), last)
 
 
+def _place_to_annotate(check: Check, changes: Since | None) -> Place | None:
+    """Prefers a changed line that ran to a place in an unchanged file, which a pull request would not show."""
+    if not check.failure:
+        return None
+    where = check.failure.where
+    files_that_ran = [changed for changed in changes.files if changed.numbers(ran=True)] if changes else []
+    is_in_a_changed_file = where and any(changed.file == where.file for changed in files_that_ran)
+    if check.failure.changed and files_that_ran and not is_in_a_changed_file:
+        return Place(file=files_that_ran[0].file, line=min(files_that_ran[0].numbers(ran=True)))
+    return where
+
+
 def annotations(report: Report) -> Iterator[str]:
     for check, followers in faults(report):
         level = "error" if check.outcome == "failed" else "warning"
-        where = check.failure.where if check.failure else None
+        where = _place_to_annotate(check, report.since)
         yield _command(level, check.name, wording.failure_text(check, followers), where)
     for outcome, subject, message, remedy in obstacles(report):
         yield _command("error" if outcome == "error" else "warning", subject, "\n".join([message, *remedy]))

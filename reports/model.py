@@ -227,6 +227,8 @@ class Report(Record):
     strict: bool = False
     stage: Plain | None = None
     """The CI stage, if the run was one. Whether a changed line never ran is then left to the merge."""
+    interrupted: bool = False
+    """Whether the run was stopped before its end, as by Ctrl-C."""
     settings_file: Plain | None = None
     checks: Annotated[list[Check], Field(min_length=1)]
     launches: list[LaunchResult] = Field(default_factory=list)

@@ -52,7 +52,9 @@ def answer(report: Report) -> str:
     counts = _count_problems(report)
     subject = f"{wording.subject(report)} on {wording.devices(report) or 'cpu'}"
     problems = [wording.plural(counts[label], noun) for label, noun in _NOUNS.items() if counts[label]]
-    if report.is_green and report.trainer.is_reference:
+    if report.interrupted and not report.is_green:
+        advice = "do not merge yet, since the run was interrupted"
+    elif report.is_green and report.trainer.is_reference:
         advice = "the suite works here, and has not seen your code"
     elif report.is_green and report.stage:
         advice = f"{report.stage} does not block a merge"
@@ -74,6 +76,8 @@ def headline(report: Report) -> str:
 
 def next_steps(report: Report, init: str = "trainconform init") -> list[str]:
     """Returns advice on what to do next. `init` is the command that would write this run's settings."""
+    if report.interrupted and not report.is_green:
+        return ["Run it again, to its end."]
     steps = []
     counts = _count_problems(report)
     failed = [fault.root for fault in faults(report) if fault.root.outcome == "failed" and fault.root.failure]

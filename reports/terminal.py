@@ -57,6 +57,8 @@ def _table(title: str, rows: Iterable[tuple[str, str]]) -> list[_Line]:
 
 def _one_line(fault: Fault) -> _Line:
     text = wording.failure_lines(fault.root)[0]
+    if fault.root.failure and fault.root.failure.where:
+        text += f" (at {fault.root.failure.where})"
     if fault.followers:
         text += f" (so also {first_few((check.name for check in fault.followers), _MOST_NAMES)})"
     if fault.root.excuse == "accepted":
@@ -176,7 +178,9 @@ class Terminal:
         self.say(f"{summary.headline(report)} ({report.seconds:.0f} s)", _STYLES[report.verdict])
         blocks, lesser_problems = self._problems(report)
         self._say_all([*blocks, _Line("")] if blocks else [])
-        changes = _table(wording.since(report.since), wording.since_rows(report.since)) if report.since else []
+        in_stage = " in this stage" if report.stage else ""
+        since = report.since
+        changes = _table(wording.since(since) + in_stage, wording.since_rows(since)) if since else []
         ending = [_Line(wording.displaced(report.displaced), _STYLES["failed"])] if report.displaced else []
         for number, step in enumerate(summary.next_steps(report, init)):
             heading = "Next:" if number == 0 else ""

@@ -71,6 +71,7 @@ def test_a_trailer_accepts_the_change_and_no_other_failure(toy):
     done = trainconform(*TOY, cwd=toy)
     assert (done.status, done.ids("failed"), done.checks[UNCHANGED]["excuse"]) == (1, {"launch.gradient"}, "accepted")
     assert f"ACCEPTED {UNCHANGED}" in done.out and "Changes-training: <b>we</b> tuned it" in done.out
+    assert done.checks["launch.gradient"]["failure"]["changed"] == ["train.py:47"]
     assert "Changes-training: &lt;b&gt;we" in (done.folder / "report.html").read_text(encoding="utf-8")
 
 

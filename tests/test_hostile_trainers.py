@@ -157,4 +157,5 @@ def test_ending_the_run_leaves_no_rank_and_no_file_behind(ending, tmp_path, monk
     assert not list(short_tmpdir.iterdir())
     if ending != signal.SIGKILL:
         assert process.returncode == 130
-        assert "interrupted" in (tmp_path / "conformance-report/report.json").read_text(encoding="utf-8")
+        page = (tmp_path / "conformance-report/report.html").read_text(encoding="utf-8")
+        assert "Do not merge yet, since the run was interrupted" in page

@@ -8,8 +8,10 @@ from tests.commands import ROOT
 from trainconform.conformance import all_laws
 from trainconform.fixtures.sweeps.outcome import blank_check
 from trainconform.reports import terminal
+from trainconform.reports.github import annotations
 from trainconform.reports.html import render_html
-from trainconform.reports.model import LaunchResult, Witness
+from trainconform.reports.model import LaunchResult, Place, Witness
+from trainconform.reports.since import ChangedFile, Line, Since
 from trainconform.runner.files import read_report
 from trainconform.runner.verdict import settle
 
@@ -58,6 +60,33 @@ def test_a_failure_is_told_in_the_order_verdict_problem_next_step(printed):
     starts = [line.split()[0] for line in lines if line[:1].isupper()]
     assert starts == ["FAILED", "Not", "Next:", "The"]
     assert any("--against" in line for line in lines) and any("trainconform init --pin" in line for line in lines)
+
+
+def test_an_interrupted_run_says_so_before_anything_else(printed):
+    report = report_on("gradient", gradient="failed")
+    report.interrupted = True
+    lines = printed(report)
+    assert "since the run was interrupted" in lines[0] and not any("--pin" in line for line in lines)
+
+
+def test_a_warning_names_its_place(printed):
+    report = report_on("packing", packing="warned")
+    for check in report.checks:
+        if check.failure:
+            check.failure.where = Place(file="pack.py", line=7)
+    assert "(at pack.py:7)" in next(line for line in printed(report) if line.startswith("WARNED"))
+
+
+def test_an_annotation_goes_to_the_changed_line_if_the_fault_shows_in_another_file():
+    report = report_on("launch", launch_gradient="failed")
+    failure = next(check.failure for check in report.checks if check.failure)
+    failure.where = Place(file="library/loss.py", line=300)
+    line = Line(sign="+", number=8, text="loss /= 2", ran=True)
+    changed = ChangedFile(file="train.py", in_package=True, hunks=[[line]])
+    report.since = Since(ref="main", commit="abc", files=[changed])
+    assert next(annotations(report)).startswith("::error file=library/loss.py,line=300,")
+    failure.changed = ["train.py:8"]
+    assert next(annotations(report)).startswith("::error file=train.py,line=8,")
 
 
 def test_a_pass_fits_in_fifteen_lines_however_much_there_is_to_say(printed):

@@ -110,6 +110,10 @@ def _pipeline_file(
         extras=extras,
     )
     advice = [f"Add to .gitlab-ci.yml:  include: [{{local: {_INCLUDED}}}]"] if name == _INCLUDED else []
+    if system == "github":
+        advice.append(
+            "Commit it with trainconform.toml, and require the check `certificate` in your branch protection."
+        )
     for library, version in versions.items():
         if version.is_prerelease:
             advice.append(f"{library} {version} is no release, so CI installs {pins[library]}.")

@@ -92,8 +92,9 @@ class ReportBuilder:
             functions={name: places for name, places in functions.items() if places},
         )
         for check in report.checks:
-            if check.id == law_ids.UNCHANGED and check.failure:
-                # Training differs from the other commit's. Only a changed line that ran in a launch can be the cause.
+            is_new = bool(self.rules.other_commit) and check.contract == "launch" and check.outcome == "failed"
+            if check.failure and (is_new or check.id == law_ids.UNCHANGED):
+                # The other commit does not fail like this. Only a changed line that ran in a launch can be the cause.
                 changes = self._changed_lines(self._sweeps_of(all_laws()[check.id]))
                 check.failure.changed = list(wording.changes_that_may_bear(changes)) if changes else []
         verdict.settle(report)

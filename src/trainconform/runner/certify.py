@@ -69,6 +69,7 @@ class Certification:
         ):
             builder.inherited = self._failures_at(other_commit, builder)
         report = builder.report()
+        report.interrupted = self.interrupted
         self.cases = builder.cases
         report = self._without_secrets(report, sweeps)
         report.seconds = round(time.monotonic() - started, 2)
@@ -148,7 +149,10 @@ class Certification:
         checks = [builder.check(all_laws()[law]) for law in self.order.laws if law != law_ids.UNCHANGED]
         if not (failing_laws := [check.id for check in checks if check.outcome == "failed" and check.failure]):
             return {}
-        base_run = Certification(other_commit.order_to_judge(self.order, failing_laws), on_progress=self.on_progress)
+        base_run = Certification(
+            other_commit.order_to_judge(self.order, failing_laws),
+            on_progress=lambda activity: self.on_progress(f"at the other commit: {activity}"),
+        )
         try:
             report = base_run.run()
         except UsageError:

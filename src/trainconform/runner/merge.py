@@ -107,6 +107,7 @@ def merge(by_path: Mapping[Path, Report]) -> Report:
     merged.stage = None
     merged.displaced = None
     merged.strict = any(report.strict for report in reports)
+    merged.interrupted = any(report.interrupted for report in reports)
     merged.effort = min((report.effort for report in reports), key=get_args(Effort).index)
     merged.created = max(report.created for report in reports)
     merged.seconds = min(sum(report.seconds for report in reports), 1e9)
