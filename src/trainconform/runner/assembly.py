@@ -91,12 +91,7 @@ class ReportBuilder:
             shims=sorted({shim for sweep in sweeps for shim in sweep.shims}),
             functions={name: places for name, places in functions.items() if places},
         )
-        for check in report.checks:
-            is_new = bool(self.rules.other_commit) and check.contract == "launch" and check.outcome == "failed"
-            if check.failure and (is_new or check.id == law_ids.UNCHANGED):
-                # The other commit does not fail like this. Only a changed line that ran in a launch can be the cause.
-                changes = self._changed_lines(self._sweeps_of(all_laws()[check.id]))
-                check.failure.changed = list(wording.changes_that_may_bear(changes)) if changes else []
+        self._name_the_changes_behind(report.checks)
         verdict.settle(report)
         return report
 
@@ -119,6 +114,21 @@ class ReportBuilder:
         if law.id == law_ids.UNCHANGED and self.rules.other_commit and is_selected and not self.order.replay:
             self._adjust_the_unchanged_law(check, self.rules.other_commit, self._sweeps_of(law))
         return check
+
+    def _name_the_changes_behind(self, checks: list[Check]) -> None:
+        """Gives each failure of a launch that the other commit lacks the changed lines that can have caused it."""
+        # Laws share their sweeps, and each look at the changed lines asks git and parses the files.
+        places_by_sweeps: dict[tuple[str, ...], list[str]] = {}
+        for check in checks:
+            is_new = bool(self.rules.other_commit) and check.contract == "launch" and check.outcome == "failed"
+            if not (check.failure and (is_new or check.id == law_ids.UNCHANGED)):
+                continue
+            sweeps = self._sweeps_of(all_laws()[check.id])
+            probes = tuple(sweep.probe for sweep in sweeps)
+            if probes not in places_by_sweeps:
+                changes = self._changed_lines(sweeps)
+                places_by_sweeps[probes] = list(wording.changes_that_may_bear(changes)) if changes else []
+            check.failure.changed = list(places_by_sweeps[probes])
 
     def _sweeps_of(self, law: Law) -> list[Sweep]:
         return [self.sweeps[probe.name] for probe in law.probes if probe.name in self.sweeps]
