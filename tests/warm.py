@@ -19,10 +19,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from trainconform.runner import supervisor
+
 _ROOT = Path(__file__).parent.parent
 # Libraries read these when they are imported, so the server needs what the supervisor would give a worker.
-_OF_A_WORKER = {"PYTHONHASHSEED": "0", "HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1"}
-_OF_A_WORKER |= {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TOP_PAD_": str(16 * 2**20)}
+_OF_A_WORKER = supervisor.SETTINGS_READ_AT_START | {"PYTHONHASHSEED": "0"}
 
 
 @cache
@@ -84,7 +85,6 @@ def _run(arguments, folder, environment, files):
     with files[0].open("wb") as output, files[1].open("wb") as errors:
         _become(folder, environment, output, errors)
     multiprocessing.set_start_method(None, force=True)
-    supervisor = import_module("trainconform.runner.supervisor")
     supervisor.subprocess = SimpleNamespace(Popen=_ForkedPython, DEVNULL=subprocess.DEVNULL)
     # The tests themselves keep every core busy, so a command has one worker unless it asks for more.
     supervisor.usable_cores = lambda: 1

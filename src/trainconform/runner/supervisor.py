@@ -26,6 +26,14 @@ from trainconform.runner.watchdog import HUNG, LOADING, ending_hung_workers
 _HEARTBEAT_GRACE_SECONDS = 180.0
 _MOST_DEFAULT_WORKERS = 3
 _POLL_SECONDS = 0.05
+# A worker's libraries read these once, when they are loaded.
+SETTINGS_READ_AT_START = {
+    "HF_HUB_OFFLINE": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Otherwise glibc gives the memory of each large tensor back, and the next one faults it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TOP_PAD_": str(16 * 2**20),
+}
 
 
 def default_workers() -> int:
@@ -46,13 +54,9 @@ def _environment(journal: Journal, order: Order) -> dict[str, str]:
         "PYTHONHASHSEED": str(order.seed),
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
-        # Otherwise glibc gives the memory of each large tensor back, and the next one faults it in again.
-        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-        "MALLOC_TOP_PAD_": str(16 * 2**20),
+        **SETTINGS_READ_AT_START,
         # Only the fetch of a checkpoint's small files may reach the hub, and only if the user allows it.
         "TRAINCONFORM_HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", ""),
-        "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
 
