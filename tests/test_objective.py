@@ -189,7 +189,9 @@ def test_an_option_that_is_not_offered_is_never_asked_for_and_its_law_says_so():
 
 def test_every_pair_of_options_that_can_meet_does(monkeypatch):
     cases = []
-    monkeypatch.setattr("trainconform.fixtures.sweeps.sweep.ModeSweep._try", lambda self, new: cases.extend(new) or 0)
+    monkeypatch.setattr(
+        "trainconform.fixtures.sweeps.sweep.ModeSweep._try", lambda self, new, _: cases.extend(new) or 0
+    )
     examine(Reference(), "objective.features", effort="standard")
     met = {pair for case in cases for pair in combinations(case.options, 2)}
     # A case that names no aggregation has the usual one.
