@@ -10,6 +10,7 @@ from pathlib import Path
 from trainconform.cli import miles_runner, requirements
 from trainconform.cli.scaffold import render, write_files
 from trainconform.contract.errors import UsageError
+from trainconform.fixtures.sweeps.probe import Options
 from trainconform.reports.terminal import Terminal
 from trainconform.runner.journal import LoadedAdapter, Order
 from trainconform.runner.settings import Settings, settings_above
@@ -126,7 +127,7 @@ def main(args: Namespace) -> int:
     fork = file.path.parent if file else folder
     settings = file.load() if file else Settings()
     target = choose_target(None, None, settings, fork)
-    loaded = load_in_child(Order(target=target, laws=[], stand_ins=settings.stand_ins))
+    loaded = load_in_child(Order(target=target, laws=[], options=Options(stand_ins=settings.stand_ins)))
     if loaded.error:
         raise UsageError(loaded.error)
     jobs = _jobs(fork, settings, target, loaded)

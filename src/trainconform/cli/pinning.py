@@ -10,6 +10,7 @@ import tomlkit
 
 from trainconform.conformance import all_laws
 from trainconform.fixtures.sweeps.outcome import KnownFailure
+from trainconform.fixtures.sweeps.probe import Options
 from trainconform.reports.model import EXIT_STATUS, Check, Report
 from trainconform.reports.problems import obstacles
 from trainconform.reports.terminal import Terminal
@@ -25,9 +26,8 @@ from trainconform.runner.target import choose_target, located
 def _run_all_checks(file: SettingsFile, terminal: Terminal) -> Report:
     settings = file.load()
     folder = file.path.parent
-    order = Order(
-        target=choose_target(None, None, settings, folder),
-        laws=list(all_laws()),
+    target = choose_target(None, None, settings, folder)
+    options = Options(
         workers=default_workers(),
         overrides=settings.policies,
         stand_ins=settings.stand_ins,
@@ -37,6 +37,7 @@ def _run_all_checks(file: SettingsFile, terminal: Terminal) -> Report:
         job=settings.job,
         objective=settings.objective,
     )
+    order = Order(target=target, laws=list(all_laws()), options=options)
     with terminal.progress() as on_progress:
         certification = Certification(order, on_progress=on_progress)
         report = certification.run()

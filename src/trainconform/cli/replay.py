@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError, unknown
 from trainconform.contract.job import JobSettings
+from trainconform.fixtures.sweeps.probe import Options
 from trainconform.fixtures.sweeps.shrink import codec
 from trainconform.reports.model import EXIT_STATUS, SavedCase
 from trainconform.reports.secrets import HIDDEN
@@ -62,17 +63,15 @@ def _job(saved: SavedCase, path: Path) -> JobSettings:
 def main(args: Namespace) -> int:
     saved = read_case(args.case)
     case = described(saved, args.case)
-    order = Order(
-        target=_target(args, saved),
-        laws=[saved.law],
-        device=saved.device,
+    target = _target(args, saved)
+    options = Options(
         timeout=args.timeout,
         overrides=dict(checked_policy(key, value) for key, value in saved.policies.items()),
         stand_ins=saved.stand_ins,
-        replay=saved,
         job=_job(saved, args.case),
         objective=saved.objective,
     )
+    order = Order(target=target, laws=[saved.law], device=saved.device, options=options, replay=saved)
     terminal = Terminal(verbose=True)
     terminal.say(f"Replaying {saved.law} on {Path(order.target.adapter).name}: {case}")
     if HIDDEN in case:

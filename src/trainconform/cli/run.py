@@ -10,6 +10,7 @@ from trainconform.conformance import all_laws
 from trainconform.contract.errors import UsageError, unknown
 from trainconform.fixtures.adapters import SHIPPED
 from trainconform.fixtures.ranks.placement import torchrun_variables
+from trainconform.fixtures.sweeps.probe import Options
 from trainconform.reports import law_ids
 from trainconform.reports.model import EXIT_STATUS, Report
 from trainconform.reports.terminal import Terminal
@@ -88,10 +89,7 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
         raise UsageError(f"{law_ids.UNCHANGED} compares the job with another commit; name that with --against REF")
     if args.launch and not any(law.contract == "launch" for law in laws):
         raise UsageError("--launch names a launch, and the selection leaves out every launch law")
-    return Order(
-        target=target,
-        laws=[law.id for law in laws],
-        device=device or "cpu",
+    options = Options(
         seed=args.seed,
         effort=effort or "standard",
         timeout=args.timeout,
@@ -108,6 +106,7 @@ def _order(args: Namespace, settings: Settings, target: Target, launches: list[s
         job=settings.job,
         objective=settings.objective,
     )
+    return Order(target=target, laws=[law.id for law in laws], device=device or "cpu", options=options)
 
 
 def _announcement(order: Order, file: SettingsFile | None) -> str:

@@ -74,8 +74,8 @@ class ReportBuilder:
             trainer=identity.describe_trainer(self.order.target, self.loaded),
             adapter=identity.describe_adapter(self.order.target, self.loaded),
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            seed=self.order.seed,
-            effort=self.order.effort,
+            seed=self.order.options.seed,
+            effort=self.order.options.effort,
             strict=self.rules.strict,
             stage=self.rules.stage,
             checks=checks,
@@ -154,7 +154,7 @@ class ReportBuilder:
         check = blank_check(law, device)
         if not self.loaded.error and law.contract not in self.loaded.contracts:
             check.outcome, check.message = "not-claimed", f"the adapter does not claim {law.contract}"
-            if law.contract == "launch" and is_selected and self.order.launches:
+            if law.contract == "launch" and is_selected and self.order.options.launches:
                 check.outcome = "error"
                 check.message += ", so no launch can be driven; give it a launcher() as docs/launches.md shows"
             elif law.id == law_ids.UNCHANGED and is_selected and self.rules.other_commit:
@@ -192,11 +192,11 @@ class ReportBuilder:
             adapter=target.adapter,
             source=str(target.source) if target.source else None,
             base=str(target.base),
-            policies=self.order.overrides,
-            stand_ins=self.order.stand_ins,
+            policies=dict(self.order.options.overrides),
+            stand_ins=list(self.order.options.stand_ins),
             strict=self.rules.strict,
-            job=self.order.job.model_dump(exclude_defaults=True),
-            objective=self.order.objective,
+            job=self.order.options.job.model_dump(exclude_defaults=True),
+            objective=self.order.options.objective,
             against=other_commit.base.commit if other_commit and check.id == law_ids.UNCHANGED else None,
         )
 
@@ -205,7 +205,7 @@ class ReportBuilder:
         results = [result for sweep in self.sweeps.values() for result in sweep.scenarios]
         for result in results:
             result.warning = result.would != "run" or result.dropped > self.rules.drop_warning
-        names = [plain(scenario.name) for scenario in self.order.scenarios]
+        names = [plain(scenario.name) for scenario in self.order.options.scenarios]
         if all(check.outcome not in ("not-selected", "error") for check in checks):
             message = "no claimed contract takes these sizes"
             results += [
@@ -226,7 +226,10 @@ class ReportBuilder:
         errors = [check.message for check in checks if check.contract == "launch" and check.outcome == "error"]
         if results or not errors:
             return results
-        return [LaunchResult(name=launch, mode="", outcome="error", reason=errors[0]) for launch in self.order.launches]
+        return [
+            LaunchResult(name=launch, mode="", outcome="error", reason=errors[0])
+            for launch in self.order.options.launches
+        ]
 
     def _changed_lines(self, sweeps: list[Sweep]) -> Since | None:
         """Returns the lines that changed since the base commit, each marked with whether it ran in these sweeps."""

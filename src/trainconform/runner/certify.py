@@ -57,9 +57,9 @@ class Certification:
         started = time.monotonic()
         other_commit = self.rules.other_commit
         if other_commit:
-            self.order = self.order.model_copy(update={"against": str(other_commit.exchange), "surveys_all": True})
+            self.order = self.order.with_options(against=str(other_commit.exchange), surveys_all=True)
         loaded, sweeps = self._run_the_probes()
-        names_a_launch = self.order.launches and self._selects_a_launch_law()
+        names_a_launch = self.order.options.launches and self._selects_a_launch_law()
         if not (sweeps or loaded.error or names_a_launch):
             raise UsageError(f"the selection is empty: {loaded.name} claims only {', '.join(loaded.contracts)}")
         self._excuse_harmless_missing_guards(loaded, sweeps)
@@ -83,7 +83,7 @@ class Certification:
                 for _, finding in guards.missing_guards(sweeps.values()):
                     guards.excuse(finding)
         elif any(guards.missing_guards(sweeps.values())):
-            sizes = [*self._launch_sizes(loaded, sweeps), *self.order.scenarios]
+            sizes = [*self._launch_sizes(loaded, sweeps), *self.order.options.scenarios]
             guards.excuse_missing_guards(self.order, sweeps.values(), sizes)
             self.pins_of_excused_guards = guards.pins_of_excused_guards(sweeps.values())
 
@@ -168,7 +168,7 @@ class Certification:
         """Hides the secrets in the report and in the saved cases, from which all of a run's output is made."""
         secrets = secrets_in(os.environ).union(
             *(sweep.secrets for sweep in sweeps.values()),
-            *(secrets_in_words(shlex.split(launch)) for launch in self.order.launches),
+            *(secrets_in_words(shlex.split(launch)) for launch in self.order.options.launches),
             self.rules.other_commit.secrets() if self.rules.other_commit else (),
         )
         for saved_case in self.cases.values():

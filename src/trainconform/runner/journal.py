@@ -3,18 +3,17 @@
 Files are used because they outlive a worker that crashes or is killed.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
 from trainconform.conformance import all_laws
-from trainconform.contract.job import JobSettings
-from trainconform.contract.scenario import Scenario
 from trainconform.fixtures.sweeps.probe import Options, Probe
 from trainconform.fixtures.sweeps.results import Sweep
 from trainconform.reports.base import Plain
-from trainconform.reports.model import Device, Effort, SavedCase
+from trainconform.reports.model import Device, SavedCase
 from trainconform.runner.files import write_text
 from trainconform.runner.target import Target
 
@@ -24,30 +23,14 @@ JOURNAL_VARIABLE = "TRAINCONFORM_JOURNAL"
 
 
 class Order(BaseModel):
-    """What the workers are to do. Most fields are passed on to `Options`, which describes them."""
+    """What the workers are to do."""
 
     target: Target
     laws: list[str]
     device: Device = "cpu"
-    seed: int = 0
-    effort: Effort = "standard"
-    timeout: float = 60
-    workers: int = 1
-    overrides: dict[str, Any] = Field(default_factory=dict)
-    stand_ins: list[str] = Field(default_factory=list)
-    scenarios: list[Scenario] = Field(default_factory=list)
-    launches: list[str] = Field(default_factory=list)
-    lists_other_launches: bool = False
+    options: Options = Options()
     replay: SavedCase | None = None
     """The one case to run, under `trainconform replay`."""
-    torchrun: dict[str, str] | None = None
-    surveyed: list[str] = Field(default_factory=list)
-    has_known_failures: bool = False
-    surveys_all: bool = False
-    notes_lines: bool = False
-    job: JobSettings = Field(default_factory=JobSettings)
-    objective: str | None = None
-    against: str | None = None
     earlier_launches: dict[str, str] = Field(default_factory=dict)
     """Under --against, maps each launch that the change edited in the settings to its form at the other commit."""
 
@@ -57,27 +40,8 @@ class Order(BaseModel):
         probes = {probe.name: probe for law in self.laws for probe in laws[law].probes}
         return {name: probe for name, probe in probes.items() if self.replay is None or name == self.replay.probe}
 
-    def options(self) -> Options:
-        return Options(
-            seed=self.seed,
-            effort=self.effort,
-            overrides=self.overrides,
-            stand_ins=self.stand_ins,
-            scenarios=self.scenarios,
-            timeout=self.timeout,
-            workers=self.workers,
-            may_fork=True,
-            torchrun=self.torchrun,
-            launches=self.launches,
-            lists_other_launches=self.lists_other_launches,
-            surveyed=self.surveyed,
-            has_known_failures=self.has_known_failures,
-            surveys_all=self.surveys_all,
-            notes_lines=self.notes_lines,
-            job=self.job,
-            objective=self.objective,
-            against=self.against,
-        )
+    def with_options(self, **changes: Any) -> "Order":
+        return self.model_copy(update={"options": replace(self.options, **changes)})
 
 
 class LoadedAdapter(BaseModel):

@@ -51,7 +51,7 @@ def _environment(journal: Journal, order: Order) -> dict[str, str]:
     return environment | {
         JOURNAL_VARIABLE: str(journal.folder),
         "TMPDIR": str(journal.folder),
-        "PYTHONHASHSEED": str(order.seed),
+        "PYTHONHASHSEED": str(order.options.seed),
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
         **SETTINGS_READ_AT_START,
@@ -162,7 +162,7 @@ class Supervisor:
     def _run_workers(self, on_progress: Callable[[], None]) -> None:
         journal = self._journal
         journal.heartbeat.touch()
-        script = f"from trainconform.runner.worker import main; main({self._order.workers})"
+        script = f"from trainconform.runner.worker import main; main({self._order.options.workers})"
         with child(journal, self._order, ["-c", script]) as process:
             # The watchdog times the trainer's calls. This countdown is for a worker that hangs between two calls.
             last_beat = None
@@ -171,7 +171,7 @@ class Supervisor:
                 beat = journal.heartbeat.stat().st_mtime_ns
                 if heartbeat_countdown is None or beat != last_beat:
                     last_beat = beat
-                    heartbeat_countdown = Countdown(self._order.timeout + _HEARTBEAT_GRACE_SECONDS, process.pid)
+                    heartbeat_countdown = Countdown(self._order.options.timeout + _HEARTBEAT_GRACE_SECONDS, process.pid)
                 if heartbeat_countdown.has_run_out():
                     break
                 on_progress()
@@ -213,7 +213,7 @@ class Supervisor:
         loaded = self._journal.loaded()
         at_line = TrainerCode(loaded.roots if loaded else [], []).place_in_dump(text)
         if text.startswith(HUNG):
-            return f"the trainer hung{at_line}: no answer within {self._order.timeout:g} s (see --timeout)"
+            return f"the trainer hung{at_line}: no answer within {self._order.options.timeout:g} s (see --timeout)"
         if crash := re.match(r"Fatal Python error: (.+)", text):
             return f"the trainer crashed its process{at_line}: {crash[1]}"
         return "the process ended without an answer: the trainer called os._exit, or was killed"

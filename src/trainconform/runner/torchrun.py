@@ -73,14 +73,15 @@ def _serve_as_rank() -> None:
     from trainconform.runner.target import load_adapter
 
     order = Journal(Path(os.environ[JOURNAL_VARIABLE])).order()
-    assert order.torchrun is not None
-    examination = Examination(load_adapter(order.target), order.options(), cwd=order.target.base)
+    variables = order.options.torchrun
+    assert variables is not None
+    examination = Examination(load_adapter(order.target), order.options, cwd=order.target.base)
     with examination.hosting(FSDP, order.device):
         for attempt in range(ATTEMPTS):
-            meeting = Meeting(int(order.torchrun["WORLD_SIZE"]), order.device, torchrun=order.torchrun, attempt=attempt)
+            meeting = Meeting(int(variables["WORLD_SIZE"]), order.device, torchrun=variables, attempt=attempt)
             # `serve` raises when rank 0 is gone. After a crash rank 0 is started again, so this waits for it anew.
             with suppress(RuntimeError):
-                serve(examination.host, meeting, int(order.torchrun["RANK"]), None)
+                serve(examination.host, meeting, int(variables["RANK"]), None)
             dist.destroy_process_group()
 
 

@@ -13,6 +13,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -37,7 +38,7 @@ def journal_and_order() -> tuple[Journal, Order]:
 @cache
 def _announcer() -> Announcer:
     journal, order = journal_and_order()
-    return Announcer(journal, order.timeout)
+    return Announcer(journal, order.options.timeout)
 
 
 @cache
@@ -53,9 +54,9 @@ def load_trainer() -> Examination | None:
             require("cuda")
         announcer.alive(importing=True)
         adapter = load_adapter(order.target)
-        examination = Examination(
-            adapter, order.options(), selected=order.laws, watcher=announcer, cwd=order.target.base
-        )
+        # The supervisor starts each worker with one thread for torch.
+        options = replace(order.options, may_fork=True)
+        examination = Examination(adapter, options, selected=order.laws, watcher=announcer, cwd=order.target.base)
         examination.host.build_adapter = partial(load_adapter, order.target)
         loaded = LoadedAdapter(
             name=adapter.name or type(adapter).__name__,

@@ -41,8 +41,9 @@ def settings_at(file: SettingsFile | None, copy: CommitCopy) -> Settings | None:
 
 
 def _order_in(copy: CommitCopy, order: Order) -> Order:
-    changes = {"target": _target_in(copy, order.target), "launches": list(map(copy.text, order.launches))}
-    return order.model_copy(update=changes | {"against": None, "notes_lines": False, "torchrun": None, "replay": None})
+    moved = order.model_copy(update={"target": _target_in(copy, order.target), "replay": None})
+    launches = list(map(copy.text, order.options.launches))
+    return moved.with_options(launches=launches, against=None, notes_lines=False, torchrun=None)
 
 
 def _with_earlier_names(job: JobSettings, earlier: JobSettings) -> JobSettings:
@@ -57,7 +58,7 @@ def _with_earlier_names(job: JobSettings, earlier: JobSettings) -> JobSettings:
 
 def _earlier_launches(order: Order, earlier: Settings | None) -> list[str]:
     """Returns the launches in the other commit's settings, unless this run's were named on the command line."""
-    return earlier.launches if earlier and order.lists_other_launches else []
+    return earlier.launches if earlier and order.options.lists_other_launches else []
 
 
 def order_to_record(order: Order, copy: CommitCopy, earlier: Settings | None) -> Order:
@@ -65,17 +66,13 @@ def order_to_record(order: Order, copy: CommitCopy, earlier: Settings | None) ->
     order_in_copy = _order_in(copy, order)
     earlier_launches = _earlier_launches(order, earlier)
     # A launch whose ARGs were edited in the settings must be compared with its earlier form, and not with itself.
-    added = [launch for launch in order_in_copy.launches if launch not in earlier_launches]
-    removed = [launch for launch in earlier_launches if launch not in order_in_copy.launches]
-    return order_in_copy.model_copy(
-        update={
-            "laws": [],
-            "surveyed": [],
-            "job": _with_earlier_names(order.job, earlier.job) if earlier else order.job,
-            "objective": None,
-            "against": order.against,
-            "earlier_launches": dict(zip(added, removed, strict=False)),
-        }
+    launches = order_in_copy.options.launches
+    added = [launch for launch in launches if launch not in earlier_launches]
+    removed = [launch for launch in earlier_launches if launch not in launches]
+    changes = {"laws": [], "earlier_launches": dict(zip(added, removed, strict=False))}
+    job = _with_earlier_names(order.options.job, earlier.job) if earlier else order.options.job
+    return order_in_copy.model_copy(update=changes).with_options(
+        surveyed=[], job=job, objective=None, against=order.options.against
     )
 
 
@@ -87,12 +84,11 @@ def order_to_judge(order: Order, copy: CommitCopy, laws: list[str], today: Setti
     order_in_copy = _order_in(copy, order).model_copy(update={"laws": laws})
     if earlier is None:
         return order_in_copy
-    from_the_command_line = {key: value for key, value in order.overrides.items() if today.policies.get(key) != value}
-    return order_in_copy.model_copy(
-        update={
-            "overrides": earlier.policies | from_the_command_line,
-            "objective": earlier.objective,
-            "job": earlier.job.model_copy(update={"data": order.job.data, "checkpoint": order.job.checkpoint}),
-            "launches": _earlier_launches(order, earlier) or order_in_copy.launches,
-        }
+    options = order_in_copy.options
+    from_the_command_line = {key: value for key, value in options.overrides.items() if today.policies.get(key) != value}
+    return order_in_copy.with_options(
+        overrides=earlier.policies | from_the_command_line,
+        objective=earlier.objective,
+        job=earlier.job.model_copy(update={"data": options.job.data, "checkpoint": options.job.checkpoint}),
+        launches=_earlier_launches(order, earlier) or options.launches,
     )

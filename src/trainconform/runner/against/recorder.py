@@ -72,8 +72,8 @@ def main() -> None:
 
     journal, order = journal_and_order()
     copy = order.target.commit_copy
-    assert order.against is not None and copy is not None
-    exchange = Exchange(Path(order.against))
+    assert order.options.against is not None and copy is not None
+    exchange = Exchange(Path(order.options.against))
     if (trainer := load_trainer()) is None:
         loaded = journal.loaded()
         exchange.close(f"the trainer does not load: {loaded and loaded.error}")
@@ -88,8 +88,8 @@ def main() -> None:
 @contextmanager
 def recorder(order: Order) -> Iterator[None]:
     """Runs the recorder for the length of the block. If it dies, the workers that wait for it are told so."""
-    assert order.against is not None
-    exchange = Exchange(Path(order.against))
+    assert order.options.against is not None
+    exchange = Exchange(Path(order.options.against))
     with new_journal(order) as journal:
         with child(journal, order, ["-c", f"from {__name__} import main; main()"]) as process:
 
