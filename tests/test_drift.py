@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 import textwrap
 from importlib import import_module
 
@@ -13,6 +14,7 @@ from tests.forks import PACKAGE, Fork, claiming, edit_fork, examine, with_outcom
 from trainconform import CannotRun
 from trainconform.adapters import MilesDiffusion
 from trainconform.fixtures.hosting.host import Host
+from trainconform.fixtures.hosting.installed import install_command
 from trainconform.runner.files import read_report
 from trainconform.runner.verdict import settle
 
@@ -71,6 +73,28 @@ def test_every_missing_library_is_named_at_once(tmp_path):
     (check,) = examine(WithStandIns(tmp_path), "schedule.covers").values()
     assert "No module named 'absent_first'" in check.message
     assert check.message.endswith("Also missing: absent_deep, absent_next")
+
+
+def test_a_trainer_whose_package_fails_to_import_is_not_itself_called_missing(tmp_path):
+    (write_fork(tmp_path) / PACKAGE / "__init__.py").write_text(f"import absent_first\nimport {PACKAGE}.deep")
+    (tmp_path / PACKAGE / "deep.py").write_text("import absent_deep")
+    (check,) = examine(Fork(tmp_path), "schedule.covers").values()
+    assert check.message.endswith("Also missing: absent_deep")
+
+
+def test_every_error_asks_for_the_extra_that_holds_a_missing_library(tmp_path, monkeypatch):
+    class OfAnExtra(Fork):
+        def launcher(self):
+            launcher = super().launcher()
+            launcher.extra, launcher.libraries = "flow-grpo", ["ml_collections"]
+            return launcher
+
+    monkeypatch.setitem(sys.modules, "ml_collections", None)
+    write_fork(tmp_path, ("schedule", "def schedule(", "import ml_collections\ndef schedule("))
+    checks = examine(OfAnExtra(tmp_path), "schedule.covers", "launch.runs").values()
+    assert [check.message.partition("Install it")[2] for check in checks] == [
+        f" with `{install_command(extra='flow-grpo')}`"
+    ] * 2
 
 
 def test_what_a_loaded_definition_does_not_need_is_not_missing(tmp_path):
