@@ -76,12 +76,13 @@ def not_covered(report: Report) -> list[str]:
 def _unclaimed_contracts(report: Report) -> list[str]:
     """Returns the contracts that a trainer of this kind could claim and does not.
 
-    If a launch ran there are none to report, since it went through all the code that the job uses.
+    If a launch ran there are none to report, since it went through all the code that the job uses. A stage that leaves
+    the launches to another stage cannot know that, so it leaves the list to the merged report.
     """
     if any(launch.outcome != "not-covered" for launch in report.selected_launches):
         return []
     claimed = set(claimed_contracts(report))
-    if claimed == {"launch"}:
+    if claimed == {"launch"} or (report.stage and "launch" in _laws(report, "not-selected")):
         return []
     of_other_kinds = [kind for kind in (_OF_DIFFUSION, _OF_LANGUAGE_MODELS) if not claimed & kind]
     return [name for name in _laws(report, "not-claimed") if not any(name in kind for kind in of_other_kinds)]
