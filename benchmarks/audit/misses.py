@@ -32,11 +32,12 @@ _MEMORY_LIMIT = 8 * 2**30
 _FATES = ["survived", "failed", "gave no answer", "warned"]
 
 
-class _ExitAtFirstFinding(Watcher):
+class _ExitAtFirstFailure(Watcher):
     """Ends the mutant's process with its index in `_FATES` as the status. Shrinking would only cost time."""
 
     def __init__(self, known_outcomes):
         self._known_outcomes = known_outcomes
+        self.has_a_new_warning = False
 
     def alive(self, *, importing=False):
         signal.alarm(_HUNG_AFTER)
@@ -44,9 +45,9 @@ class _ExitAtFirstFinding(Watcher):
     def update(self, sweep):
         for law_result in sweep.law_results:
             if law_result.finding and self._known_outcomes.get(law_result.law) != "failed":
-                fate = "warned" if law_result.finding.witness.only_warns else "failed"
-                if fate != self._known_outcomes.get(law_result.law):
-                    os._exit(_FATES.index(fate))
+                if not law_result.finding.witness.only_warns:
+                    os._exit(_FATES.index("failed"))
+                self.has_a_new_warning |= law_result.law not in self._known_outcomes
         if sweep.error or any(law_result.error for law_result in sweep.law_results):
             os._exit(_FATES.index("gave no answer"))
 
@@ -56,13 +57,12 @@ def _judge(adapter, contracts, known_outcomes, launches):
     resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_LIMIT, _MEMORY_LIMIT))
     laws = [law for law in all_laws().values() if law.contract in contracts and known_outcomes.get(law.id) != "failed"]
     options = Options(effort="quick", may_fork=True, timeout=10, launches=launches)
-    examination = Examination(
-        adapter, options, selected=[law.id for law in laws], watcher=_ExitAtFirstFinding(known_outcomes)
-    )
+    watcher = _ExitAtFirstFailure(known_outcomes)
+    examination = Examination(adapter, options, selected=[law.id for law in laws], watcher=watcher)
     for law in sorted(laws, key=lambda law: contracts.index(law.contract)):
         if examination.check(law).outcome == "error":
             os._exit(_FATES.index("gave no answer"))
-    os._exit(_FATES.index("survived"))
+    os._exit(_FATES.index("warned" if watcher.has_a_new_warning else "survived"))
 
 
 def _judge_in_a_fork(adapter, contracts, known_outcomes, launches):
@@ -85,7 +85,7 @@ def _import_launch_libraries(adapter):
 
 
 def audit(name, scratch):
-    """Prints each survivor, and returns them."""
+    """Prints each mutant that would not block a merge, and returns the survivors."""
     target = TARGETS[name]
     if target.checkout is None:
         write_fork(scratch)
@@ -115,9 +115,11 @@ def audit(name, scratch):
             file.write_text(mutant.source, encoding="utf-8")
             fate = _judge_in_a_fork(target.adapter(scratch), part.contracts.split(), known_outcomes, target.launches)
             fates[fate] += 1
+            description = f"{file.stem}.{mutant.function}: {mutant.change}"
+            if fate in ("survived", "warned"):
+                print(f"{fate:10}{description}  (line {mutant.line})", flush=True)
             if fate == "survived":
-                survivors.append(f"{file.stem}.{mutant.function}: {mutant.change}")
-                print(f"survived  {survivors[-1]}  (line {mutant.line})", flush=True)
+                survivors.append(description)
         file.write_text(original, encoding="utf-8")
     print(f"{name}: {fates.total()} mutants; " + ", ".join(f"{fates[fate]} {fate}" for fate in _FATES), flush=True)
     return survivors

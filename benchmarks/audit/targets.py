@@ -3,7 +3,18 @@
 from typing import NamedTuple
 
 from tests.forks import PACKAGE, Fork
-from trainconform.adapters import DanceGrpo, FastVideo, FlowFactory, FlowGrpo, Miles, MilesDiffusion, Slime, Trl, Verl
+from trainconform.adapters import (
+    DanceGrpo,
+    FastVideo,
+    FlowFactory,
+    FlowGrpo,
+    Miles,
+    MilesDiffusion,
+    Reference,
+    Slime,
+    Trl,
+    Verl,
+)
 
 
 class Part(NamedTuple):
@@ -24,6 +35,13 @@ class Target(NamedTuple):
     one_in: int = 1
     """Only one in so many mutants is tried, for trainers on which a survivor takes a minute."""
     launches: tuple[str, ...] = ()
+
+
+class ForkOfBothFamilies(Fork):
+    """Is judged on SD3 too, as the reference itself is."""
+
+    def policies_for(self, contract):
+        return Reference().policies_for(contract)
 
 
 class SoundSlime(Slime):
@@ -62,15 +80,15 @@ _SLIME, _MILES_LOSS = "slime/backends/megatron_utils", "miles/backends/training_
 
 TARGETS = {
     "reference": Target(
-        Fork,
+        ForkOfBothFamilies,
         None,
         [
             Part(f"{PACKAGE}/pairs.py", "flatten sigmas split gradient"),
             Part(f"{PACKAGE}/schedule.py", "schedule"),
-            Part(f"{PACKAGE}/conditioning.py", "conditioning"),
+            Part(f"{PACKAGE}/conditioning.py", "conditioning gradient"),
             Part(f"{PACKAGE}/guidance.py", "guidance"),
-            Part(f"{PACKAGE}/sde.py", "sde"),
-            Part(f"{PACKAGE}/loop.py", _LOOP_CONTRACTS),
+            Part(f"{PACKAGE}/sde.py", "sde launch"),
+            Part(f"{PACKAGE}/loop.py", f"{_LOOP_CONTRACTS} launch"),
             Part(f"{PACKAGE}/ranks.py", "ranks"),
             Part(f"{PACKAGE}/packing.py", "packing"),
             Part(f"{PACKAGE}/prompts.py", "prompts"),
