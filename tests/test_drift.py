@@ -76,9 +76,13 @@ def test_every_missing_library_is_named_at_once(tmp_path):
 
 
 def test_a_trainer_whose_package_fails_to_import_is_not_itself_called_missing(tmp_path):
+    class AsksTheTrainer(Fork):
+        def policies_for(self, contract):
+            return self._module("deep").POLICIES
+
     (write_fork(tmp_path) / PACKAGE / "__init__.py").write_text(f"import absent_first\nimport {PACKAGE}.deep")
     (tmp_path / PACKAGE / "deep.py").write_text("import absent_deep")
-    (check,) = examine(Fork(tmp_path), "schedule.covers").values()
+    (check,) = examine(AsksTheTrainer(tmp_path), "schedule.covers").values()
     assert check.message.endswith("Also missing: absent_deep")
 
 
