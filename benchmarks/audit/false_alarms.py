@@ -14,6 +14,7 @@ from tests.honest.adapter import Honest, Packed
 from tests.honest.model import Habits
 from tests.test_tokens import CHOICES
 from trainconform.adapters import FastVideo, MilesDiffusion, Reference, Slime
+from trainconform.contract.policies import CONTRACTS
 from trainconform.policies import Advantages, Gradient, Guidance, Sde, Sigmas
 
 NUMERIC_LAWS = [
@@ -40,11 +41,13 @@ VARIANTS = {
     "other policies": Honest,
     "other policies, math attention, fp32": lambda: Honest(habits=Habits(math_attention=True, sde_dtype=torch.float32)),
 }
+# Launches are left out, since they need the trainers' own libraries.
+ALL_BUT_LAUNCH = [contract for contract in CONTRACTS if contract != "launch"]
 CONFORMANT = {
-    "miles_diffusion-f752c7f": (MilesDiffusion, []),
-    "miles_diffusion-b5944f5": (MilesDiffusion, []),
+    "miles_diffusion-f752c7f": (MilesDiffusion, ALL_BUT_LAUNCH),
+    "miles_diffusion-b5944f5": (MilesDiffusion, ALL_BUT_LAUNCH),
     "slime-bbb198d": (Slime, ["packing"]),
-    "FastVideo-9f9c8d5": (FastVideo, []),
+    "FastVideo-9f9c8d5": (FastVideo, ALL_BUT_LAUNCH),
 }
 
 
