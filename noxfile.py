@@ -148,9 +148,13 @@ def conformance(session: nox.Session) -> None:
     session.run("python", "-m", "trainconform", "run", *session.posargs)
 
 
+def compile_the_package(session: nox.Session) -> None:
+    """Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that a session starts would compile it anew."""
+    session.run("python", "-m", "compileall", "-q", "src", "conformance", "fixtures", "reference", "reports", "tests")
+
+
 def run_tests(session: nox.Session, *files: str) -> None:
-    # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that they start would compile the package anew.
-    session.run("python", "-m", "compileall", "-q", "src", "conformance", "fixtures", "reference", "reports")
+    compile_the_package(session)
     arguments = "-n", "2", "--dist", "worksteal", *files, *session.posargs
     statuses = [0]
     if session.posargs:
@@ -246,6 +250,7 @@ def benchmarks(session: nox.Session, trainers: str) -> None:
         set_up(session, *libraries_of(*DIFFUSION_EXTRAS), extra="test")
     else:
         set_up(session, extra="test")
+    compile_the_package(session)
     chosen = {"installed": "language_model", "launches": "launches", "checkouts": "not language_model and not launches"}
     session.run("python", "-m", "pytest", "benchmarks", "-k", chosen[trainers], *session.posargs)
 
@@ -254,4 +259,5 @@ def benchmarks(session: nox.Session, trainers: str) -> None:
 def field(session: nox.Session) -> None:
     """Real public bugs, before and after their fixes. `-- --pypi` leaves out what needs $TRAINCONFORM_CHECKOUTS."""
     set_up(session, *libraries_of("trl", "verl", "miles", "slime", *DIFFUSION_EXTRAS))
+    compile_the_package(session)
     session.run("python", "-m", "benchmarks.field", "--folder", str(session.cache_dir / "field"), *session.posargs)
