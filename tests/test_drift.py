@@ -86,7 +86,8 @@ def test_a_trainer_whose_package_fails_to_import_is_not_itself_called_missing(tm
     assert check.message.endswith("Also missing: absent_deep")
 
 
-def test_every_error_asks_for_the_extra_that_holds_a_missing_library(tmp_path, monkeypatch):
+@pytest.mark.parametrize("others", [[], ["absent_other"]])
+def test_every_error_asks_for_the_extra_that_holds_a_missing_library(others, tmp_path, monkeypatch):
     class OfAnExtra(Fork):
         def launcher(self):
             launcher = super().launcher()
@@ -94,11 +95,11 @@ def test_every_error_asks_for_the_extra_that_holds_a_missing_library(tmp_path, m
             return launcher
 
     monkeypatch.setitem(sys.modules, "ml_collections", None)
-    write_fork(tmp_path, ("schedule", "def schedule(", "import ml_collections\ndef schedule("))
-    checks = examine(OfAnExtra(tmp_path), "schedule.covers", "launch.runs").values()
-    assert [check.message.partition("Install it")[2] for check in checks] == [
-        f" with `{install_command(extra='flow-grpo')}`"
-    ] * 2
+    imports = ", ".join(["ml_collections", "peft", *others])
+    write_fork(tmp_path, ("schedule", "def schedule(", f"import {imports}\ndef schedule("))
+    seam, launch = examine(OfAnExtra(tmp_path), "schedule.covers", "launch.runs").values()
+    assert seam.message.endswith(f"Install it with `{install_command(*others, extra='flow-grpo')}`")
+    assert launch.message.endswith(f"Install it with `{install_command(extra='flow-grpo')}`")
 
 
 def test_what_a_loaded_definition_does_not_need_is_not_missing(tmp_path):

@@ -30,11 +30,12 @@ def test_the_terminal_the_html_and_the_summary_say_what_is_not_covered(tmp_path)
         assert all(kind in text and names[:30] in text for kind, names in gaps.items())
 
 
-@pytest.mark.parametrize(("stage", "is_listed"), [("stage-a-cpu", False), (None, True)])
-def test_a_stage_lists_no_unclaimed_contract_that_the_launch_of_another_stage_may_cover(stage, is_listed, tmp_path):
+def test_a_stage_without_launches_leaves_the_unclaimed_contracts_to_the_merged_report(tmp_path):
     fork = claiming(write_fork(tmp_path), "schedule", "launch")
-    done = trainconform("run", *FORK, *FAST, *(["--stage", stage] if stage else []), cwd=fork)
-    assert ("not claimed" in scope.gaps(read_report(done.folder))) == is_listed
+    done = trainconform("run", *FORK, *FAST, "--stage", "stage-a-cpu", cwd=fork)
+    assert "not claimed" not in scope.gaps(read_report(done.folder))
+    trainconform("report", done.folder, "--out", "merged", cwd=fork)
+    assert "gradient" in scope.gaps(read_report(fork / "merged"))["not claimed"]
 
 
 def test_the_options_of_launches_are_part_of_the_scope():
