@@ -25,9 +25,9 @@ Launched = Trial[LaunchCase, LaunchSeen | JobSeen]
 def test_the_launch_runs_to_its_end(trial: Launched) -> None:
     """It runs to its end, over at least two rollouts and a wrap of the prompt set.
 
-    The job dies, hours in, on its second rollout or at the end of its first epoch.
+    The job dies, hours in, on a later rollout, at the end of an epoch, or on rewards that it has not met before.
 
-    Usually state from the first rollout is still there in the second, or a slice runs past the data's end.
+    Usually state from an earlier rollout is still there, a slice runs past the data's end, or a filter empties a batch.
     """
     if trial.raised:
         raise death("does-not-start", "the launch does not start", "a first rollout", trial.raised)

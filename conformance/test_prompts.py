@@ -163,7 +163,7 @@ def test_a_loader_gives_each_epoch_its_own_batch(trial: Trial[PromptsCase, Loade
 
     The first batch is trained several times, and every later one comes late.
 
-    Usually the loader fetches ahead of `set_epoch`, and the batches carry no tag to tell.
+    Usually the loader fetches ahead of `set_epoch`, and a stale batch lacks the tag by which the loop would skip it.
     """
     direct, loaded = map(_indices, trial.answer)
     if loaded != direct:

@@ -66,19 +66,28 @@ def _lines_that_never_ran(changes: Since, *, strict: bool) -> Iterator[str]:
 
 
 def _place_to_annotate(check: Check, changes: Since | None) -> Place | None:
-    """Prefers a changed line that ran to a place in an unchanged file, which a pull request would not show."""
+    """Prefers the nearest changed line that ran to an unchanged one, which a pull request may not show."""
     if not check.failure:
         return None
     where = check.failure.where
-    files_that_ran = [changed for changed in changes.files if changed.numbers(ran=True)] if changes else []
-    is_in_a_changed_file = where and any(changed.file == where.file for changed in files_that_ran)
-    if check.failure.changed and files_that_ran and not is_in_a_changed_file:
-        return Place(file=files_that_ran[0].file, line=min(files_that_ran[0].numbers(ran=True)))
-    return where
+    files = changes.files if changes and check.failure.changed else []
+    places = [Place(file=changed.file, line=number) for changed in files for number in changed.numbers(ran=True)]
+    if where and (in_the_same_file := [place for place in places if place.file == where.file]):
+        return min(in_the_same_file, key=lambda place: abs(place.line - where.line))
+    return places[0] if places else where
+
+
+def _is_a_warning_about_unchanged_code(check: Check, changes: Since | None) -> bool:
+    """Such a warning would be repeated on every pull request, so it stays in the summary and the report alone."""
+    if check.outcome != "warned" or not (changes and changes.is_compared and check.failure and check.failure.where):
+        return False
+    return not any(changed.file == check.failure.where.file for changed in changes.files)
 
 
 def annotations(report: Report) -> Iterator[str]:
     for check, followers in faults(report):
+        if _is_a_warning_about_unchanged_code(check, report.since):
+            continue
         level = "error" if check.outcome == "failed" else "warning"
         where = _place_to_annotate(check, report.since)
         yield _command(level, check.name, wording.failure_text(check, followers), where)

@@ -103,10 +103,12 @@ def _changes(report: Report) -> Iterator[str]:
 def gaps(report: Report) -> dict[str, list[str]]:
     """Returns what the verdict does not cover, by kind."""
     overrides = [override for launch in report.launches for override in launch.overridden.items()]
+    other_scripts = [launch.name for launch in report.launches if launch.outcome == "not-selected"]
     kinds: dict[str, Iterable[str]] = {
         "fails --strict": not_covered(report) if report.strict else (),
         "launches": _launches(report),
-        "other scripts": (launch.name for launch in report.launches if launch.outcome == "not-selected"),
+        # A command from the trainer's documents is long, so the files come first.
+        "other scripts": sorted(other_scripts, key=lambda name: " " in name),
         "judged in part": (launch.name for launch in report.launches if launch.not_covered),
         "run only": (launch.part for launch in report.launches if launch.part),
         "changed lines": _changes(report),

@@ -100,5 +100,5 @@ def next_steps(report: Report, init: str = "trainconform init") -> list[str]:
     elif counts["error"] and not is_compared:
         steps.append(f"If a fault then shows that is not yours, add --against origin/main, or run: {init} --pin")
     elif report.is_green and not (report.settings_file or report.stage):
-        steps.append(f"To guard pull requests, run `{init}`, and then `trainconform ci github`.")
+        steps.append(f"To guard pull requests, run `{init}`, and then write the workflow with `trainconform ci`.")
     return steps

@@ -71,7 +71,8 @@ def since(changes: Since) -> str:
 def changed_lines(changes: Since, *, ran: bool) -> Iterator[str]:
     for changed in changes.files:
         if numbers := changed.numbers(ran=ran):
-            outside = "" if changed.in_package else " (outside the package)"
+            # Being outside the package only matters for a line that never ran, which then does not count as a gap.
+            outside = "" if ran or changed.in_package else " (outside the package)"
             yield f"{changed.file}:{', '.join(map(str, spans(numbers)))}{outside}"
 
 
@@ -145,6 +146,9 @@ def failure_lines(check: Check, followers: Sequence[Check] = (), *, in_full: boo
     """Describes a broken law. Unless `in_full`, the lines hold only what it takes to find and mend the fault."""
     background = _BACKGROUND_OF_A_LAUNCH if check.contract == "launch" else _BACKGROUND
     rows = [(heading, text) for heading, text in details(check) if in_full or heading not in background]
+    if check.failure and not in_full:
+        # Further failures of the same launch are mostly the same fault in a later step.
+        rows = [row for row in rows if not (row[0] == "also" and row[1].endswith(f": {check.failure.case}"))]
     if in_full:
         rows += [("so also", f"{follower.name}: {follower.message}") for follower in followers]
     elif followers:

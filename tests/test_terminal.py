@@ -7,7 +7,7 @@ import pytest
 from tests.commands import ROOT
 from trainconform.conformance import all_laws
 from trainconform.fixtures.sweeps.outcome import blank_check
-from trainconform.reports import terminal
+from trainconform.reports import terminal, wording
 from trainconform.reports.github import annotations
 from trainconform.reports.html import render_html
 from trainconform.reports.model import LaunchResult, Place, Witness
@@ -77,16 +77,34 @@ def test_a_warning_names_its_place(printed):
     assert "(at pack.py:7)" in next(line for line in printed(report) if line.startswith("WARNED"))
 
 
-def test_an_annotation_goes_to_the_changed_line_if_the_fault_shows_in_another_file():
+def test_an_annotation_goes_to_the_changed_line_nearest_to_the_fault():
     report = report_on("launch", launch_gradient="failed")
     failure = next(check.failure for check in report.checks if check.failure)
     failure.where = Place(file="library/loss.py", line=300)
-    line = Line(sign="+", number=8, text="loss /= 2", ran=True)
-    changed = ChangedFile(file="train.py", in_package=True, hunks=[[line]])
+    hunks = [[Line(sign="+", number=number, text="loss /= 2", ran=True)] for number in (8, 80)]
+    changed = ChangedFile(file="train.py", in_package=True, hunks=hunks)
     report.since = Since(ref="main", commit="abc", files=[changed])
     assert next(annotations(report)).startswith("::error file=library/loss.py,line=300,")
     failure.changed = ["train.py:8"]
     assert next(annotations(report)).startswith("::error file=train.py,line=8,")
+    failure.where = Place(file="train.py", line=95)
+    assert next(annotations(report)).startswith("::error file=train.py,line=80,")
+
+
+@pytest.mark.parametrize(("file", "is_compared", "count"), [("a.py", True, 1), ("b.py", True, 0), ("b.py", False, 1)])
+def test_a_pull_request_is_annotated_only_with_the_warnings_about_its_files(file, is_compared, count):
+    report = report_on("launch", launch_runs="warned")
+    next(check.failure for check in report.checks if check.failure).where = Place(file="a.py", line=3)
+    changed = ChangedFile(file=file, in_package=True, hunks=[])
+    report.since = Since(ref="main", commit="abc", files=[changed], is_compared=is_compared)
+    assert sum(line.startswith("::warning file=a.py") for line in annotations(report)) == count
+
+
+def test_only_the_long_form_of_a_failure_lists_further_steps_of_the_same_launch():
+    check = next(check for check in report_on("launch", launch_gradient="failed").checks if check.failure)
+    check.also = [f"in step 2: {check.failure.case}", "in step 0: other.sh"]
+    short, long = ("\n".join(wording.failure_lines(check, in_full=in_full)) for in_full in (False, True))
+    assert "in step 2" in long and "in step 2" not in short and "other.sh" in short
 
 
 def test_a_pass_fits_in_fifteen_lines_however_much_there_is_to_say(printed):

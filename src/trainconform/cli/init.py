@@ -119,7 +119,7 @@ def _write_settings(args: Namespace, folder: Path) -> str:
         scenarios=_scenarios(launches),
     )
     files = {"trainconform.toml": settings}
-    advice = "Next: `trainconform run`, and then `trainconform ci github`."
+    advice = "`trainconform run` now reads these settings. Next: `trainconform ci github --install REQUIREMENT`."
     if adapter is None:
         files[_ADAPTER_FILE] = render("adapter", name=folder.name.encode(errors="replace").decode())
         advice = f"No shipped adapter fits this trainer. Next: fill in {_ADAPTER_FILE}, and `trainconform run`."
