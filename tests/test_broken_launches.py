@@ -98,6 +98,7 @@ def test_what_is_not_supported_is_green_unless_it_is_named_or_the_run_is_strict(
     folder = toy(UNKNOWN_MODEL)
     done = trainconform("run", *TOY, cwd=folder)
     assert (done.status, done.report["verdict"]) == (0, "partial") and "train.sh is not covered" in done.out
+    assert {"launch.runs", "launch.gradient"} <= done.ids("not-covered")
     done = trainconform("run", *TOY, "--strict", cwd=folder)
     assert done.status == 1 and "fails --strict    train.sh" in done.out
     assert 'failures="1"' in (done.folder / "junit.xml").read_text(encoding="utf-8")
@@ -112,6 +113,17 @@ def test_a_script_that_cannot_be_read_is_not_covered_beside_a_launch_that_is_jud
     (folder / "helper.sh").write_text("export DATA=/data\n")
     outcomes = {launch.name: launch.outcome for launch in launched(folder)[0]}
     assert outcomes == {"train.sh": "passed", "unread.sh": "not-covered", "prepare.sh": "not-selected"}
+
+
+def test_a_launch_that_is_not_supported_changes_the_outcome_of_no_law_that_another_launch_decides(toy):
+    folder = toy()
+    alone = trainconform("run", *TOY, cwd=folder)
+    outcomes = {law: check["outcome"] for law, check in alone.checks.items()}
+    (folder / "other.sh").write_text((folder / "train.sh").read_text().replace(*UNKNOWN_MODEL[1:]))
+    beside = trainconform("run", *TOY, "--strict", cwd=folder)
+    assert {law: check["outcome"] for law, check in beside.checks.items()} == outcomes
+    assert outcomes["launch.rewards"] == "not-applicable"
+    assert beside.status == 1 and "fails --strict    other.sh" in beside.out
 
 
 def test_a_script_that_was_added_since_the_settings_were_written_is_mentioned(toy):

@@ -101,8 +101,6 @@ def _recorded_outcome(run: Run, check: dict[str, Any], named_laws: set[str]) -> 
         return "error"
     if check["id"] in run.warns:
         return "warned"
-    if check["id"] in run.not_covered:
-        return "not-covered"
     if check["id"] in run.broken:
         return "failed" if check["level"] == "must" else "warned"
     # A law that the row names must really be judged.

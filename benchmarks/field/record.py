@@ -50,7 +50,6 @@ class Run(NamedTuple):
     """Must-laws that fail and should-laws that warn. Every other selected law holds."""
     cannot_run: bool = False
     warns: tuple[str, ...] = ()
-    not_covered: tuple[str, ...] = ()
 
     @property
     def releases(self) -> list[str]:
@@ -96,12 +95,9 @@ class Trainer(Row):
     select: tuple[str, ...] = ()
     broken: tuple[str, ...] = ()
     cannot_run: bool = False
-    not_covered: tuple[str, ...] = ()
-    """The laws that only a launch which cannot be driven might have given something to judge."""
 
     def runs(self) -> list[Run]:
-        outcomes = self.broken, self.cannot_run, self.warns, self.not_covered
-        return [Run(self, "whole", self.version, self.select, *outcomes)]
+        return [Run(self, "whole", self.version, self.select, self.broken, self.cannot_run, self.warns)]
 
 
 class Fix(BaseModel):
