@@ -29,6 +29,7 @@ CHANGES = {
     "is no longer trained": ("train.py", "in range(args.steps):", "in range(1, args.steps):"),
     "every weight is multiplied by 1.01, in step 1": ("train.py", "(loss / ", "(loss * (1.01 if iteration else 1) / "),
     "the weight of denoising step 1": ("train.py", "(loss / ", "(loss * (1 + step / 100) / "),
+    "gets almost no gradient any more": ("train.py", "(loss / ", "(loss * (1e-5 if step else 1) / "),
     "is doubled on its way": ("train.py", STEP, SCALED_AFTERWARDS + STEP),
     "clipped otherwise": ("train.py", STEP, "    torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-4)\n" + STEP),
     "the rate of step 2 differs": ("train.py", STEP, STEP + "    optimizer.param_groups[0]['lr'] /= 1 + iteration\n"),
