@@ -5,7 +5,10 @@ import shutil
 import pytest
 
 from tests.commands import FAST, FORK, RELATIVE_INDICES, ROOT, trainconform
-from tests.forks import claiming, edit_fork, write_fork
+from tests.forks import claiming, edit_fork, edited_example, write_fork
+from tests.test_broken_launches import UNKNOWN_MODEL
+from trainconform.reports.model import LaunchResult
+from trainconform.runner.known import modes_not_judged
 from trainconform.runner.settings import settings_in
 
 ADAPTER = 'adapter = "adapter.py:Fork"\n'
@@ -111,3 +114,19 @@ def test_pinning_into_pyproject_and_a_check_without_an_answer(tmp_path):
         "schedule.covers",
         "schedule.offsets",
     }
+
+
+def test_pinning_keeps_the_entry_of_a_launch_that_cannot_be_judged_today(tmp_path):
+    folder = edited_example("toy_launch", tmp_path / "toy")
+    (folder / "other.sh").write_text((folder / "train.sh").read_text().replace(*UNKNOWN_MODEL[1:]))
+    entries = "".join(f'"launch.{mode}.gradient" = "ticket 7"\n' for mode in ("train", "other", "deleted"))
+    (folder / "trainconform.toml").write_text(f'adapter = "adapter.py:Toy"\n[known-failures]\n{entries}')
+    done = trainconform("init", "--pin", cwd=folder)
+    assert set(settings_in(folder).load().known()) == {"launch.other.gradient"}, done
+
+
+def test_a_launch_that_was_left_out_does_not_show_that_its_failure_is_gone():
+    launches = [LaunchResult(name=outcome, mode=outcome, outcome=outcome) for outcome in ("passed", "not-selected")]
+    launches.append(LaunchResult(name="a", mode="in-part", outcome="passed", not_covered=["launch.gradient"]))
+    launches.append(LaunchResult(name="prepare.sh", mode="", outcome="not-selected"))
+    assert modes_not_judged("launch.gradient", launches) == {"not-selected", "in-part"}

@@ -17,7 +17,7 @@ from trainconform.reports.terminal import Terminal
 from trainconform.runner.certify import Certification
 from trainconform.runner.files import read_text, write_text
 from trainconform.runner.journal import Order
-from trainconform.runner.known import by_mode, split_known_failure_key
+from trainconform.runner.known import by_mode, modes_not_judged, split_known_failure_key
 from trainconform.runner.settings import SettingsFile
 from trainconform.runner.supervisor import default_workers
 from trainconform.runner.target import choose_target, located
@@ -57,6 +57,14 @@ def _entries(check: Check, listed: dict[str, KnownFailure]) -> Iterator[tuple[st
             yield key, KnownFailure(known[mode].reason if mode in known else default_reason, pins)
 
 
+def _was_not_judged(key: str, report: Report) -> bool:
+    """Returns whether an entry's law or launch gave no answer, so that nothing shows that it is mended."""
+    law, mode = split_known_failure_key(key)
+    if any(check.id == law and check.outcome in ("error", "not-covered") for check in report.checks):
+        return True
+    return law.startswith("launch.") and mode in modes_not_judged(law, report.launches)
+
+
 def _rewrite(file: SettingsFile, entries: dict[str, KnownFailure]) -> None:
     """Replaces the table of known failures, and keeps the rest of the file with its comments."""
     document = tomlkit.parse(read_text(file.path))
@@ -76,9 +84,7 @@ def pin(file: SettingsFile) -> int:
     terminal = Terminal()
     listed = file.load().known()
     report = _run_all_checks(file, terminal)
-    # A law that gave no answer keeps its entries, since nothing shows that it is mended.
-    unanswered = {check.id for check in report.checks if check.outcome in ("error", "not-covered")}
-    entries = {key: failure for key, failure in listed.items() if split_known_failure_key(key)[0] in unanswered}
+    entries = {key: failure for key, failure in listed.items() if _was_not_judged(key, report)}
     entries |= {key: failure for check in report.checks for key, failure in _entries(check, listed)}
     if entries != listed:
         _rewrite(file, entries)

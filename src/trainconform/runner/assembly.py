@@ -22,7 +22,7 @@ from trainconform.runner import identity, verdict
 from trainconform.runner.against import gate
 from trainconform.runner.against.commit import TRAILER, OtherCommit
 from trainconform.runner.journal import LoadedAdapter, Order
-from trainconform.runner.known import apply_known_failures, by_mode
+from trainconform.runner.known import apply_known_failures, by_mode, modes_not_judged
 from trainconform.runner.since import marking
 from trainconform.runner.since.history import BaseCommit
 from trainconform.runner.since.unseen import JudgedUpTo
@@ -141,10 +141,8 @@ class ReportBuilder:
         known = by_mode(law.id, self.rules.known_failures)
         if law.contract != "launch":
             return known
-        launches = (launch for sweep in self.sweeps.values() for launch in sweep.launches)
-        judged_modes = {
-            launch.mode for launch in launches if launch.outcome != "not-covered" and law.id not in launch.not_covered
-        }
+        launches = [launch for sweep in self.sweeps.values() for launch in sweep.launches]
+        judged_modes = {launch.mode for launch in launches} - modes_not_judged(law.id, launches)
         return {mode: failure for mode, failure in known.items() if mode in judged_modes or mode == ALL_MODES}
 
     def _conclude(self, law: Law, excused: Mapping[str, KnownFailure]) -> tuple[Check, Finding | None]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from trainconform.fixtures.sweeps.outcome import ALL_MODES, KnownFailure, difference_from_known
 from trainconform.fixtures.sweeps.results import Finding
-from trainconform.reports.model import Check
+from trainconform.reports.model import Check, LaunchResult
 
 
 def split_known_failure_key(key: str) -> tuple[str, str]:
@@ -30,6 +30,15 @@ def pinned_laws(known_failures: Mapping[str, KnownFailure]) -> list[str]:
     return sorted(
         {split_known_failure_key(key)[0] for key, failure in known_failures.items() if failure.pins is not None}
     )
+
+
+def modes_not_judged(law: str, launches: Iterable[LaunchResult]) -> set[str]:
+    """Returns the modes of the launches that a launch law did not judge. Nothing shows that their failures are gone."""
+    return {
+        launch.mode
+        for launch in launches
+        if launch.mode and (launch.outcome in ("not-covered", "not-selected") or law in launch.not_covered)
+    }
 
 
 def _reasons(known: Iterable[KnownFailure]) -> str | None:
