@@ -28,6 +28,7 @@ _BACKGROUND = ("law", "cost", "declared", "also")
 # A launch law has many causes, and its message names the one that was seen.
 # Another launch may break the same law by another fault, which its `also` names.
 _BACKGROUND_OF_A_LAUNCH = ("law", "cost", "in modes", "usual cause")
+_MORE_OF_THIS_LAUNCH = "also", "further failures of this launch, which --verbose lists"
 THE_GRADIENT = "the gradient"
 """The key in a launch's `unjudged` that says why its gradient was not judged."""
 FAULT_MARKS = {"repeated": "×", "split": "÷", "invalid": "?", "over-cap": "!"}
@@ -147,8 +148,9 @@ def failure_lines(check: Check, followers: Sequence[Check] = (), *, in_full: boo
     background = _BACKGROUND_OF_A_LAUNCH if check.contract == "launch" else _BACKGROUND
     rows = [(heading, text) for heading, text in details(check) if in_full or heading not in background]
     if check.failure and not in_full:
-        # Further failures of the same launch are mostly the same fault in a later step.
-        rows = [row for row in rows if not (row[0] == "also" and row[1].endswith(f": {check.failure.case}"))]
+        # Further failures of the same launch are mostly the same fault in a later step, so they share one line.
+        same_launch = [row for row in rows if row[0] == "also" and row[1].endswith(f": {check.failure.case}")]
+        rows = list(dict.fromkeys(_MORE_OF_THIS_LAUNCH if row in same_launch else row for row in rows))
     if in_full:
         rows += [("so also", f"{follower.name}: {follower.message}") for follower in followers]
     elif followers:

@@ -102,9 +102,10 @@ def test_a_pull_request_is_annotated_only_with_the_warnings_about_its_files(file
 
 def test_only_the_long_form_of_a_failure_lists_further_steps_of_the_same_launch():
     check = next(check for check in report_on("launch", launch_gradient="failed").checks if check.failure)
-    check.also = [f"in step 2: {check.failure.case}", "in step 0: other.sh"]
+    check.also = [f"in step 2: {check.failure.case}", f"in step 3: {check.failure.case}", "in step 0: other.sh"]
     short, long = ("\n".join(wording.failure_lines(check, in_full=in_full)) for in_full in (False, True))
     assert "in step 2" in long and "in step 2" not in short and "other.sh" in short
+    assert short.count("further failures of this launch") == 1
 
 
 def test_a_pass_fits_in_fifteen_lines_however_much_there_is_to_say(printed):
