@@ -1,7 +1,11 @@
-"""Judges the gradient of a job that trains on finished samples under fresh noise, as NFT, AWM and DPO do.
+"""Judges `launch.gradient` for a job that trains on finished samples under fresh noise, as NFT, AWM and DPO do.
 
-Such a loss is a function of velocities, and not of a denoising step's log-prob as GRPO's is. It is judged in fp32
-only, and blame is not fitted row by row, since a row's loss may depend on its partner's.
+Such a loss is a function of the model's velocities, and not of a denoising step's log-prob as GRPO's is. The trainer
+picks the noise and the times itself, so the oracle takes them from the rows of the recorded forwards, and computes the
+gradient of the mean loss over those rows.
+
+Only the fp32 run is judged. A wrong gradient is not traced to single rows as it is for GRPO, since a row's loss may
+depend on that of its partner, the other sample that DPO compares it with.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ from trainconform.conformance.judging import tolerance
 from trainconform.conformance.launch.declaring import MOVES_NOTHING, with_how_to_declare
 from trainconform.conformance.launch.diffusion.advantages import with_advantages
 from trainconform.conformance.launch.diffusion.clipped_gradient import ClippedGradient, switched_on, with_option_off
-from trainconform.conformance.launch.diffusion.rounds import rounds, within
+from trainconform.conformance.launch.diffusion.rounds import finished_rollouts, locating_violations
 from trainconform.conformance.launch.diffusion.rows import TrainedRow, has_strange_rows, trained_rows
 from trainconform.conformance.launch.diffusion.scores import batches_without_padding
 from trainconform.conformance.launch.diffusion.weights import samplers_weights
@@ -34,8 +38,8 @@ from trainconform.reference.objectives import noised
 from trainconform.reference.update import clipped_by_norm
 
 # The settings that bear on the gradient, and that an option can switch off.
-_SETTINGS = ("kl_beta", "ema_kl_beta", "clip_range", "max_grad_norm")
-# How far a row may be from its sample under noise, as a share of its norm.
+_SWITCHABLE_SETTINGS = ("kl_beta", "ema_kl_beta", "clip_range", "max_grad_norm")
+# How far a row's latent may be from the right mixture of sample and noise, as a share of that mixture's norm.
 _ROUNDING = 1e-3
 
 
@@ -49,8 +53,8 @@ def _pairing_key(row: TrainedRow) -> object:
     return row.sample.prompt, row.time, _noise_of(row).numpy().tobytes()
 
 
-def _partners(rows: Sequence[TrainedRow]) -> Iterator[int | None]:
-    """Yields for each row the index of one with the same key and another sample, or None if there is none."""
+def _partner_indices(rows: Sequence[TrainedRow]) -> Iterator[int | None]:
+    """Yields the index of each row's DPO partner, a row with the same key from another sample, or else None."""
     keys = list(map(_pairing_key, rows))
     by_key = defaultdict(list)
     for index, key in enumerate(keys):
@@ -78,7 +82,8 @@ class _RowOracle:
         return oracle.scorer(run.recipe, run.declared, weights, self._dtype, self._rollout.seen.device, run.checkpoint)
 
     def _velocities(self, model: Model) -> list[torch.Tensor]:
-        """Returns the model's guided velocity for each row, which the scorer takes as a rollout of a single step."""
+        """Returns the model's guided velocity for each row."""
+        # The scorer takes pairs of a sample and a denoising step, so each row poses as step 0 of a one-step sample.
         pairs = [
             (replace(row.sample, latents=row.latent[None], timesteps=torch.tensor([timestep]).double()), 0)
             for row, timestep in zip(self._rows, self._timesteps, strict=True)
@@ -89,15 +94,19 @@ class _RowOracle:
         return [velocities[index] for index in range(len(pairs))]
 
     @cached_property
-    def _samples(self) -> list[NoisedSample]:
+    def _noised_samples(self) -> list[NoisedSample]:
+        """Each row as a loss term takes it, with the velocities of the current, the old and the base model.
+
+        `ema_velocity` is a placeholder here, which `step_gradient` replaces if the loss has an EMA term.
+        """
         recipe = self._run.recipe
-        advantaged = with_advantages(self._run, self._rollout).samples
-        current = self._velocities(self._scorer.model)
+        samples = with_advantages(self._run, self._rollout).samples
+        velocities = self._velocities(self._scorer.model)
         with torch.no_grad():
-            base = self._velocities(self._scorer.base_model())
-            old = [velocity.detach() for velocity in current]
+            base_velocities = self._velocities(self._scorer.base_model())
+            old_velocities = [velocity.detach() for velocity in velocities]
             if recipe.samples_with_ema or not recipe.recomputes_old_log_probs:
-                old = self._velocities(self._scorer_on(samplers_weights(self._run, self._rollout)).model)
+                old_velocities = self._velocities(self._scorer_on(samplers_weights(self._run, self._rollout)).model)
         return [
             NoisedSample(
                 velocity=velocity,
@@ -109,17 +118,17 @@ class _RowOracle:
                 noise=_noise_of(row).to(velocity),
                 timestep=velocity.new_tensor(timestep),
                 sigma=velocity.new_tensor(timestep / recipe.num_train_timesteps),
-                advantage=velocity.new_tensor(advantaged[row.source.sample].advantage),
+                advantage=velocity.new_tensor(samples[row.source.sample].advantage),
                 options=recipe,
             )
             for row, timestep, velocity, old_velocity, base_velocity in zip(
-                self._rows, self._timesteps, current, old, base, strict=True
+                self._rows, self._timesteps, velocities, old_velocities, base_velocities, strict=True
             )
         ]
 
     def require_flow_mixtures(self) -> None:
         """Requires that each row is (1 − σ)·sample + σ·noise, for the σ of the time that the model is given."""
-        for row, sample in zip(self._rows, self._samples, strict=True):
+        for row, sample in zip(self._rows, self._noised_samples, strict=True):
             mixture = (1 - sample.sigma) * sample.clean + sample.sigma * sample.noise
             if (sample.latent - mixture).norm() > _ROUNDING * mixture.norm():
                 raise Violation(
@@ -132,14 +141,14 @@ class _RowOracle:
 
     def step_gradient(self, recipe: Recipe, ema: Weights | None) -> torch.Tensor:
         """Returns the gradient of the mean loss over the rows, before its norm is clipped."""
-        samples = [sample._replace(options=recipe) for sample in self._samples]
+        samples = [sample._replace(options=recipe) for sample in self._noised_samples]
         if ema is not None:
             with torch.no_grad():
                 velocities = self._velocities(self._scorer_on(ema).model)
             samples = [
                 sample._replace(ema_velocity=velocity) for sample, velocity in zip(samples, velocities, strict=True)
             ]
-        partners = (None if index is None else samples[index] for index in _partners(self._rows))
+        partners = (None if index is None else samples[index] for index in _partner_indices(self._rows))
         formulas = self._run.declared.objective_file.of_noised_samples
         losses = [
             noised.loss(sample._replace(partner=partner), recipe, formulas)
@@ -156,7 +165,9 @@ class _RowOracle:
 def _possible_emas(run: RunSeen, rollout: Round, step: Step) -> list[Weights | None]:
     """Returns the weights that the EMA may have in this step, or [None] if the loss needs no EMA.
 
-    The candidates are the sets of weights that the trainer has put into its model, which launch.update judges.
+    The suite cannot compute the EMA, since it does not know the decay. The candidates are therefore the sets of weights
+    that the trainer has put into its model, and `launch.update` checks that those are averages. An empty list means
+    that no candidate was seen.
     """
     if not run.recipe.ema_kl_beta:
         return [None]
@@ -165,9 +176,15 @@ def _possible_emas(run: RunSeen, rollout: Round, step: Step) -> list[Weights | N
     if step is rollout.seen.steps[0]:
         # Before the job's first step nothing is recorded, and the EMA is the model itself.
         return list(dict.fromkeys(candidates)) if rollout.number else [step.weights]
-    # An EMA that is updated once a rollout at most cannot have followed this rollout's steps.
-    lags = (run.recipe.ema_steps or 0) >= run.recipe.steps
-    return [weights for weights in dict.fromkeys(candidates) if not (lags and weights == step.weights)]
+    # An EMA that is updated at most once a rollout has not followed this rollout's steps, so it cannot equal the
+    # current weights.
+    ema_lags = (run.recipe.ema_steps or 0) >= run.recipe.steps
+    return [weights for weights in dict.fromkeys(candidates) if not (ema_lags and weights == step.weights)]
+
+
+def _has_an_unpaired_row(rows: Sequence[TrainedRow]) -> bool:
+    rows_per_key = Counter(map(_pairing_key, rows))
+    return 1 in rows_per_key.values()
 
 
 def _rows_to_judge(run: RunSeen, rollout: Round, step: Step) -> list[TrainedRow]:
@@ -177,42 +194,60 @@ def _rows_to_judge(run: RunSeen, rollout: Round, step: Step) -> list[TrainedRow]
         raise NotCovered({"the gradient": "not every trained row is a finished sample under noise that torch drew"})
     if not all(row.source.is_certain for row in rows):
         raise NotCovered({"the gradient": "it trains on pure noise, which does not tell what sample is meant"})
-    if run.recipe.algorithm == "dpo" and 1 in Counter(map(_pairing_key, rows)).values():
+    if run.recipe.algorithm == "dpo" and _has_an_unpaired_row(rows):
         raise NotCovered({"the gradient": "the two samples of a pair do not share their noise, which would pair them"})
     return rows
 
 
 def _has_a_tie(run: RunSeen, rows: Sequence[TrainedRow]) -> bool:
-    """Whether the two samples of a DPO pair have one reward. Either may then be taken for the winner."""
+    """Whether the two samples of some DPO pair have equal rewards.
+
+    The trainer may then take either for the winner, so the step has no single right gradient.
+    """
     return run.recipe.algorithm == "dpo" and any(
         partner is not None and row.sample.reward == rows[partner].sample.reward
-        for row, partner in zip(rows, _partners(rows), strict=True)
+        for row, partner in zip(rows, _partner_indices(rows), strict=True)
     )
 
 
-def _violation(
-    seen: LaunchSeen, rollout: Round, number: int, expected: ClippedGradient, without: Mapping[str, torch.Tensor]
+def _wrong_gradient(
+    launch: LaunchSeen,
+    rollout: Round,
+    step_number: int,
+    expected: ClippedGradient,
+    gradients_without: Mapping[str, torch.Tensor],
 ) -> Violation:
-    """`without` has, for some settings, the gradient as it would be with that setting switched off."""
-    got = rollout.seen.steps[number].gradients[0]
-    cause = expected.blame_omission(got, ((seen.option(setting), gradient) for setting, gradient in without.items()))
+    """Describes a wrong gradient, and blames it on an ignored option or a wrong factor if either explains it.
+
+    `gradients_without` has, for some settings, the gradient as it would be with that setting switched off.
+    """
+    got = rollout.seen.steps[step_number].gradients[0]
+    by_option = ((launch.option(setting), gradient) for setting, gradient in gradients_without.items())
+    cause = expected.blame_omission(got, by_option)
     factor = tolerance.best_factor(got, expected.exact)
     if not cause and expected.compare(got, against=factor * expected.exact).holds:
         cause = f"it is {factor:.3g} times the right one"
-    summary = f"the gradient is not the oracle's, in step {number}"
-    blame = with_how_to_declare(cause, seen.exact.declared.objective_file)
+    summary = f"the gradient is not the oracle's, in step {step_number}"
+    blame = with_how_to_declare(cause, launch.exact.declared.objective_file)
     violation = expected.compare(got).violation(summary, blame, drift=tolerance.DRIFTS["fp32"])
-    violation.line = rollout.updates[number].loss_line
+    violation.line = rollout.updates[step_number].loss_line
     return violation
 
 
 def _nearest_expectation(
-    got: torch.Tensor, recipe: Recipe, emas: Sequence[Weights | None], exact: _RowOracle, rounded: _RowOracle
+    got: torch.Tensor,
+    recipe: Recipe,
+    emas: Sequence[Weights | None],
+    exact_oracle: _RowOracle,
+    rounded_oracle: _RowOracle,
 ) -> tuple[Weights | None, ClippedGradient]:
     """Returns the EMA with which the oracle comes nearest to the gradient `got`, and the oracle's gradient with it."""
     by_ema = {
         ema: ClippedGradient(
-            exact.step_gradient(recipe, ema), rounded.step_gradient(recipe, ema), recipe.max_grad_norm, least_scale=1e-6
+            exact_oracle.step_gradient(recipe, ema),
+            rounded_oracle.step_gradient(recipe, ema),
+            recipe.max_grad_norm,
+            least_scale=1e-6,
         )
         for ema in emas
     }
@@ -221,21 +256,23 @@ def _nearest_expectation(
 
 
 def has_an_oracle(run: RunSeen) -> bool:
+    """Whether the suite knows the job's loss, either as a built-in objective or by a formula that the user declares."""
     return run.recipe.algorithm in noised.POLICY_TERMS or POLICY in run.declared.objective_file.of_noised_samples.terms
 
 
-def require_gradients(seen: LaunchSeen) -> Remark:
-    recipe = seen.exact.recipe
+def require_gradients(launch: LaunchSeen) -> Remark:
+    """Compares the gradient of each step of the fp32 run with the oracle's."""
+    recipe = launch.exact.recipe
     if recipe.algorithm == "nft" and recipe.advantage_limit == math.inf:
         raise NotCovered({"the gradient": "NFT scales by the limit on advantages, and the launcher gives none"})
     comparisons = []
     unjudged = {}
     # These are the settings that have not moved the gradient of any step so far.
-    idle_settings = switched_on(recipe, _SETTINGS)
-    for run, rollout in rounds(seen):
-        if run is not seen.exact:
+    idle_settings = switched_on(recipe, _SWITCHABLE_SETTINGS)
+    for run, rollout in finished_rollouts(launch):
+        if run is not launch.exact:
             continue
-        for number, step in enumerate(rollout.seen.steps):
+        for step_number, step in enumerate(rollout.seen.steps):
             if not (rows := _rows_to_judge(run, rollout, step)):
                 continue
             if not (emas := _possible_emas(run, rollout, step)):
@@ -243,19 +280,23 @@ def require_gradients(seen: LaunchSeen) -> Remark:
                 continue
             if _has_a_tie(run, rows):
                 continue
-            exact, rounded = (_RowOracle(run, rollout, step, rows, dtype) for dtype in (torch.float64, torch.float32))
-            with within(seen, run, rollout, "steps"), part(number):
-                exact.require_flow_mixtures()
-                ema, expected = _nearest_expectation(step.gradients[0], recipe, emas, exact, rounded)
+            exact_oracle, rounded_oracle = (
+                _RowOracle(run, rollout, step, rows, dtype) for dtype in (torch.float64, torch.float32)
+            )
+            with locating_violations(launch, run, rollout, stage="steps"), part(step_number):
+                exact_oracle.require_flow_mixtures()
+                ema, expected = _nearest_expectation(step.gradients[0], recipe, emas, exact_oracle, rounded_oracle)
                 comparison = expected.compare(step.gradients[0])
                 comparisons.append(comparison)
-                without = {setting: exact.without_setting(setting, ema) for setting in idle_settings}
+                gradients_without = {setting: exact_oracle.without_setting(setting, ema) for setting in idle_settings}
                 if not comparison.holds:
-                    raise _violation(seen, rollout, number, expected, without)
-                idle_settings = [setting for setting in idle_settings if not expected.is_far_from(without[setting])]
+                    raise _wrong_gradient(launch, rollout, step_number, expected, gradients_without)
+                idle_settings = [
+                    setting for setting in idle_settings if not expected.is_far_from(gradients_without[setting])
+                ]
     if not comparisons:
         raise NotCovered(unjudged) if unjudged else NotReached
-    unjudged |= dict.fromkeys(map(seen.option, idle_settings), MOVES_NOTHING)
-    if (precision := seen.native.recipe.precision) != "fp32":
+    unjudged |= dict.fromkeys(map(launch.option, idle_settings), MOVES_NOTHING)
+    if (precision := launch.native.recipe.precision) != "fp32":
         unjudged[f"the gradient in {precision}"] = "this objective's formula is held against the run in fp32 only"
     return tolerance.worst(comparisons).remark()._replace(unjudged=unjudged)

@@ -1,4 +1,8 @@
-"""Defines `Reading`, a setting's value as it was seen at one place in a job, beside the value that the options give."""
+"""Defines `Reading`, which sets the value that the options ask for beside the value that some part of the job had.
+
+`launch.options` takes readings from the sampler, the LoRA layers, the optimizer and the forwards, and reports each one
+whose two values differ.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,14 @@ from trainconform.contract.observation import Line
 
 class Reading(NamedTuple):
     setting: str
+    """What was read, which is usually a field of the recipe. It becomes the `kind` of the violation."""
     place: str
     """Where the setting should have arrived, such as "the sampler"."""
     expected: object
     got: object
     line: Line | None = None
     evidence: object = None
-    """What a pin records in place of `got`, if that is a sentence that may be reworded."""
+    """What identifies the failure in a pin, if not `got`. Give it where `got` is a sentence that may be reworded."""
 
     @property
     def holds(self) -> bool:
@@ -24,5 +29,5 @@ class Reading(NamedTuple):
 
 
 def at_most(setting: str, place: str, limit: int, got: int, line: Line | None) -> Reading:
-    """Returns a reading that holds for any value up to `limit`."""
-    return Reading(setting, place, limit, max(limit, got), line)
+    """Returns a reading that holds for any value up to `limit`, by recording a smaller value as `limit` itself."""
+    return Reading(setting, place, expected=limit, got=max(limit, got), line=line)

@@ -1,6 +1,8 @@
-"""Checks that each trained row's output is what the model gives under that row's own conditioning.
+"""Judges `launch.on-policy` for objectives other than GRPO, which have no log-probs or ratios to compare.
 
-This takes the place of the first ratios for objectives other than GRPO's, which have no log-probs to compare.
+Each row of a trained forward is traced back to its sample. The oracle then runs the row's latent and time with the
+conditioning that the sample was drawn with. If the trainer's output differs, the trainer has given the model another
+text or image, or has other weights.
 """
 
 from __future__ import annotations
@@ -43,8 +45,8 @@ def _cause(run: RunSeen, row: TrainedRow) -> str:
     prompt = prompt_in(family.texts_in(row.forward.inputs).embeds[row.place])
     if prompt not in (None, row.sample.prompt):
         return f"it has the text of {prompt!r}, and was drawn for {row.sample.prompt!r}"
-    otherwise = "its conditioning, or the model's weights or settings, are not the sampler's"
-    return wrong_input_image(family, row.forward, row.place, row.sample) or otherwise
+    general_cause = "its conditioning, or the model's weights or settings, are not the sampler's"
+    return wrong_input_image(family, row.forward, row.place, row.sample) or general_cause
 
 
 def require_row_outputs(run: RunSeen, rollout: Round, step: Step) -> tolerance.Comparison | None:
@@ -60,10 +62,10 @@ def require_row_outputs(run: RunSeen, rollout: Round, step: Step) -> tolerance.C
     comparison = tolerance.compare(got, exact, rounded, tolerance.MARGINS[precision])
     if not comparison.holds:
         errors = (got - exact.cpu()).flatten(1).norm(dim=1).nan_to_num(torch.inf)
-        worst = rows[int(errors.argmax())]
+        worst_row = rows[int(errors.argmax())]
         summary = "a trained row's output is not that of its own sample"
-        blame = f"{worst}: {_cause(run, worst)}"
+        blame = f"{worst_row}: {_cause(run, worst_row)}"
         violation = comparison.violation(summary, blame, kind="outputs", drift=tolerance.DRIFTS[precision])
-        violation.line = worst.forward.line
+        violation.line = worst_row.forward.line
         flag(violation)
     return comparison

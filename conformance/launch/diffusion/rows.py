@@ -1,7 +1,8 @@
-"""Traces each row of a job's forwards back to the sample that it was made from.
+"""Traces each row of a diffusion job's forwards back to the sample that it was made from.
 
-This needs no formula, so it lets the laws judge objectives other than GRPO's. A row that comes from no sample is called
-strange.
+A row is one item in a forward's batch. Its latent is either one from a sample's trajectory, or a finished sample under
+fresh noise. A row that is neither is called strange. Tracing needs no formula of the loss, so it lets the laws judge
+objectives other than GRPO.
 """
 
 from __future__ import annotations
@@ -25,10 +26,13 @@ STRANGE_ROWS = {
 
 
 class TrainedRow(NamedTuple):
+    """One row of a forward that was trained on, with the sample that it came from."""
+
     forward: Forward
     place: int
     """The row's index in the forward."""
     source: Source
+    """How the latent was made from the sample."""
     sample: Rollout
     latent: torch.Tensor
     time: float
@@ -56,7 +60,7 @@ class TrainedRow(NamedTuple):
 
 
 def trained_rows(run: RunSeen, rollout: Round, forwards: Sequence[Forward]) -> Iterator[TrainedRow]:
-    """Yields the rows of these forwards, but for the strange ones."""
+    """Yields each row of these forwards that can be traced to a sample."""
     family = diffusion(run.recipe.family)
     for forward in forwards:
         latents = family.latents_in(forward.inputs)
@@ -82,4 +86,5 @@ def wrong_input_image(family: Diffusion, forward: Forward, place: int, sample: R
 
 
 def has_strange_rows(steps: Sequence[Step]) -> bool:
+    """Whether any trained row cannot be traced to a sample of the rollout."""
     return any(source is None for step in steps for forward in step.forwards for source in forward.sources)

@@ -1,6 +1,8 @@
-"""Reads off which settings a diffusion job samples with, for `launch.options`.
+"""Finds out which settings a diffusion job really samples with, so that `launch.options` can check them.
 
-An engine is told its settings in each request. Those of a trainer's own sampler show only in its forwards and latents.
+A sampling engine is told its settings in each request, so they are read from there. The settings of a trainer that
+samples by itself are inferred from its forwards and latents. Each is yielded as a `Reading`, beside the value that the
+options ask for.
 """
 
 from __future__ import annotations
@@ -22,26 +24,35 @@ from trainconform.fixtures.sweeps.trial import Violation
 
 _SAMPLER = "the sampler"
 # How far the spread of the noise may lie from 1, in standard errors. Chance exceeds this once in 500 million times.
-_CHANCE = 6
+_MOST_STANDARD_ERRORS = 6
 # A model may be given its time in bf16, or as a whole number.
 _TIME_ROUNDING = 0.01
 
 
 def _window_readings(recipe: Recipe, steps: list[int], line: Line | None) -> Iterator[Reading]:
-    """Checks the SDE window, the denoising steps that draw noise. Last steps that are not trained need not draw any."""
-    if not recipe.pairs_per_sample - recipe.skipped_last <= len(set(steps)) == len(steps) <= recipe.pairs_per_sample:
-        yield Reading("sde_window", _SAMPLER, f"{recipe.pairs_per_sample} steps", f"steps {steps}", line, steps)
+    """Checks the size and the place of the SDE window, given the denoising `steps` that drew noise."""
+    # The last steps need not draw noise if they are never trained on.
+    has_right_size = recipe.pairs_per_sample - recipe.skipped_last <= len(steps) <= recipe.pairs_per_sample
+    has_repeats = len(set(steps)) < len(steps)
+    if has_repeats or not has_right_size:
+        yield Reading(
+            "sde_window", _SAMPLER, f"{recipe.pairs_per_sample} steps", f"steps {steps}", line, evidence=steps
+        )
     if recipe.sde_candidates is not None and not set(steps) <= set(recipe.sde_candidates):
-        yield Reading("sde_candidates", _SAMPLER, f"among {list(recipe.sde_candidates)}", f"steps {steps}", line, steps)
+        yield Reading(
+            "sde_candidates", _SAMPLER, f"among {list(recipe.sde_candidates)}", f"steps {steps}", line, evidence=steps
+        )
 
 
 def _engine_readings(run: RunSeen, rollout: Round) -> Iterator[Reading]:
     recipe = run.recipe
     policy = run.declared.policy(Sde)
-    stated = [field.name for field in fields(Sampling) if getattr(recipe, field.name) is not None]
+    settings = [field.name for field in fields(Dynamics)]
+    # A sampling setting of None is left to the trainer.
+    settings += [field.name for field in fields(Sampling) if getattr(recipe, field.name) is not None]
     for served in rollout.served:
         request, line = served.request, served.line
-        for setting in (*(field.name for field in fields(Dynamics)), *stated):
+        for setting in settings:
             yield Reading(setting, _SAMPLER, getattr(recipe, setting), getattr(request, setting), line)
         yield Reading("sde.kernel", _SAMPLER, policy.kernel, request.kernel, line)
         if request.variance:
@@ -59,21 +70,26 @@ def _guidance_in_words(is_guided: bool) -> str:
 
 
 def _noise_level_readings(rollout: Round) -> Iterator[Reading]:
-    """Checks that the latents lie 1 standard deviation from the oracle's means, over all steps and in each."""
+    """Checks that the sampler draws as much noise as the options say, over all denoising steps and in each one.
+
+    `drawn.noise` is measured in the standard deviations that the options give, so its root mean square must be 1.
+    """
     by_step = defaultdict(list)
     for sample, drawn in zip(rollout.seen.samples, rollout.drawn, strict=True):
         for step, noise in zip(sample.steps or (), drawn.noise, strict=True):
             by_step[f"step {step}"].append(noise.flatten())
     if not by_step:
         return
-    everywhere = [noise for noises in by_step.values() for noise in noises]
-    for where, noises in {"its steps": everywhere, **by_step}.items():
+    all_noises = [noise for noises in by_step.values() for noise in noises]
+    for where, noises in {"its steps": all_noises, **by_step}.items():
         values = torch.cat(noises)
         spread = values.square().mean().sqrt().item()
-        if not abs(spread - 1) <= _CHANCE / math.sqrt(2 * len(values)):
+        allowed = _MOST_STANDARD_ERRORS / math.sqrt(2 * len(values))
+        # The test is negated so that a spread of NaN fails it.
+        if not abs(spread - 1) <= allowed:
             expected = "latents 1 standard deviation from the step's mean"
             got = f"in {where} they lie {spread:.2f} from it"
-            evidence = Deviation([spread - 1], 1e-3) if math.isfinite(spread) else spread
+            evidence = Deviation([spread - 1], tolerance=1e-3) if math.isfinite(spread) else spread
             yield Reading("noise_level", _SAMPLER, expected, got, rollout.line, evidence)
 
 
@@ -82,12 +98,16 @@ def _own_sampler_readings(run: RunSeen, rollout: Round) -> Iterator[Reading]:
     scorer = oracle.scorer(recipe, run.declared, rollout.seen.weights, torch.float64, rollout.seen.device)
     for sample, drawn in zip(rollout.seen.samples, rollout.drawn, strict=True):
         yield Reading("denoising_steps", _SAMPLER, recipe.denoising_steps, len(drawn.latents), drawn.line)
-        for step, (time, given) in enumerate(zip(drawn.scheduled.tolist(), sample.timesteps.tolist(), strict=True)):
-            if abs(given - time) > _TIME_ROUNDING * time + 1:
-                yield Reading("timesteps", "the model", f"{time:g}", f"{given:g}", drawn.line, (step, given))
+        for step, (scheduled, given) in enumerate(
+            zip(drawn.scheduled.tolist(), sample.timesteps.tolist(), strict=True)
+        ):
+            if abs(given - scheduled) > _TIME_ROUNDING * scheduled + 1:
+                yield Reading(
+                    "timesteps", "the model", f"{scheduled:g}", f"{given:g}", drawn.line, evidence=(step, given)
+                )
             expected = _guidance_in_words(scorer.guides(scorer.network(sample, step)))
             got = _guidance_in_words(step in drawn.negative)
-            yield Reading("guidance_scale", _SAMPLER, expected, got, drawn.line, step)
+            yield Reading("guidance_scale", _SAMPLER, expected, got, drawn.line, evidence=step)
         if recipe.is_grpo:
             yield from _window_readings(recipe, sample.steps or [], drawn.line)
     # In a narrow dtype, a latent's rounding can be as large as the noise of a late step.
@@ -99,12 +119,16 @@ def sampler_readings(run: RunSeen, rollout: Round) -> Iterator[Reading]:
     return _own_sampler_readings(run, rollout) if rollout.drawn else _engine_readings(run, rollout)
 
 
-def require_a_moving_window(seen: LaunchSeen) -> None:
-    """Requires that an SDE window which is drawn at random changes. In the short run it may have stayed by chance."""
-    run = seen.long
+def require_a_moving_window(launch: LaunchSeen) -> None:
+    """Requires that an SDE window which should be drawn anew for each rollout does change.
+
+    In the few rollouts of the exact run it may stay in place by chance, so it must also have stayed throughout the long
+    run to count as fixed.
+    """
+    run = launch.long
     if run is None or run.raised or run.stuck:
         return
-    if run.recipe.window_moves and seen.exact.has_one_window and run.has_one_window:
+    if run.recipe.window_moves and launch.exact.has_one_window and run.has_one_window:
         rollout = run.rounds[0]
         raise Violation(
             "the SDE window never moves",

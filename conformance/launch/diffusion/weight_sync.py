@@ -1,6 +1,8 @@
-"""Judges `launch.weight-sync` for a diffusion job: each rollout is sampled on the trainer's current weights.
+"""Judges `launch.weight-sync` for a diffusion job: each rollout is sampled with the trainer's current weights.
 
-An engine's weights are compared directly. For a trainer that samples by itself, the sampler's outputs are.
+Otherwise the job trains on samples of an old or a different model. A sampling engine holds only the weights that it was
+sent, so those are compared with the trainer's. If the trainer samples by itself, its sampler's outputs are compared
+with what the oracle gets from the right weights.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ from dataclasses import replace
 from itertools import chain
 
 from trainconform.conformance.judging import tolerance
-from trainconform.conformance.launch.diffusion.rounds import rounds, within
+from trainconform.conformance.launch.diffusion.rounds import finished_rollouts, locating_violations
 from trainconform.conformance.launch.diffusion.scores import log_probs
 from trainconform.conformance.launch.diffusion.weights import furthest_weight, samplers_weights
 from trainconform.contract.cases.fields import plural
@@ -45,6 +47,7 @@ def _require_synced_engine(run: RunSeen, served: Served, trainers_weights: dict[
 
 
 def _compare_log_probs(rollout: Round, scorers: Sequence[Scorer], margin: tolerance.Margin) -> tolerance.Comparison:
+    """Compares the log-probs that follow from the sampler's outputs with the oracle's, for every pair."""
     pairs = pairs_of(rollout.seen.samples)
     exact, rounded = (log_probs(scorer, rollout.seen, range(len(pairs))) for scorer in scorers)
     sampled = torch.tensor([sample.log_probs[step] for sample, step in pairs], dtype=torch.float64)
@@ -77,18 +80,22 @@ def _require_synced_own_sampler(run: RunSeen, rollout: Round) -> None:
         raise violation
 
 
-def require_synced_weights(seen: LaunchSeen) -> None:
+def require_synced_weights(launch: LaunchSeen) -> None:
     # After a resume, the engine must be sent the loaded weights before the first rollout.
-    resumed = [(seen.resumed, rollout) for rollout in seen.resumed.rounds[:1] if rollout.served] if seen.resumed else []
-    for run, rollout in chain(rounds(seen, with_nan_reward=True), resumed):
+    first_resumed = []
+    if launch.resumed:
+        first_resumed = [(launch.resumed, rollout) for rollout in launch.resumed.rounds[:1] if rollout.served]
+    # The rollout with the NaN reward counts too, since it was sampled before that reward could do any harm.
+    for run, rollout in chain(finished_rollouts(launch, with_nan_reward=True), first_resumed):
         if not rollout.seen.steps:
             continue
         in_fp64 = {name: tensor.double() for name, tensor in rollout.seen.weights.tensors.items()}
         trainers_weights = merged(in_fp64, run.recipe.lora_scale)
         # Many requests are served on one set of weights, which is compared once.
-        for served in {id(served.weights): served for served in rollout.served}.values():
-            with within(seen, run, rollout, "weight sync"):
+        request_by_weights = {id(served.weights): served for served in rollout.served}
+        for served in request_by_weights.values():
+            with locating_violations(launch, run, rollout, stage="weight sync"):
                 _require_synced_engine(run, served, trainers_weights)
         if rollout.drawn:
-            with within(seen, run, rollout, "weight sync"):
+            with locating_violations(launch, run, rollout, stage="weight sync"):
                 _require_synced_own_sampler(run, rollout)

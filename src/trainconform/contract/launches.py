@@ -1,6 +1,11 @@
-"""The runs of a diffusion launch as the laws read them: what was sampled, and how it was trained on.
+"""The records of a diffusion launch that its laws read: what was sampled, and how it was trained on.
 
-`fixtures/jobs/diffusion/` builds these records from each run's trace.
+A launch is a training script with its options. The suite shrinks it and runs it several times. A `LaunchSeen` holds
+those runs, a `RunSeen` holds the rollouts of one run, and a `Round` holds one rollout with the training on it. (The
+class `Rollout` is a single sample.) `fixtures/jobs/diffusion/` builds these records from each run's trace.
+
+A job either sends requests to a sampling engine (`Served`), or samples with the model that it trains (`Drawn`). A field
+named `line` is the place in the trainer's code that a report points to.
 """
 
 from __future__ import annotations
@@ -75,7 +80,10 @@ class Drawn(NamedTuple):
 
 
 class Held(NamedTuple):
-    """The trainable weights that rank 0 had in its model, at a forward without a gradient."""
+    """The trainable weights that rank 0 had in its model, at a forward without a gradient.
+
+    They may differ from the trained weights, since a trainer may swap in an EMA to sample or to evaluate.
+    """
 
     steps_before: int
     """The number of optimizer steps before that forward."""
@@ -127,7 +135,7 @@ class Round:
 
     number: int
     seen: Observation[Rollout]
-    """The samples, and the forwards and gradient of each optimizer step."""
+    """The samples, and the weights, forwards and gradient of each optimizer step."""
     served: Sequence[Served]
     """The requests to the sampling engines."""
     sampled_log_probs: Sequence[torch.Tensor]
@@ -135,7 +143,9 @@ class Round:
     updates: Sequence[Update]
     """What the optimizer did in each step."""
     warnings: Sequence[str]
+    """The job's warnings during this rollout, in which it may announce that it drops samples."""
     has_nan_reward: bool
+    """Whether the suite made one of the rewards NaN, to see how the job copes."""
     drawn: Sequence[Drawn] = ()
     """How each sample was made, if the trainer samples by itself. `served` is then empty."""
     sampled_on: Held | None = None
@@ -175,24 +185,29 @@ class RunSeen:
     """One run of a shrunk diffusion launch."""
 
     name: str
+    """What a report calls the run, such as "exact run" or "bf16 run"."""
     recipe: Recipe
     """What the run was asked to do, by its options as written, and never by what the trainer derived from them."""
     declared: Declared
+    """The choices on which correct trainers differ, and any loss formulas, as declared for this trainer."""
     checkpoint: Weights
     """The weights that the run started from."""
     rounds: Sequence[Round]
+    """The rollouts in order. If the run died or hung, the last one may be unfinished."""
     ranks: int
+    """The number of ranks that the job really had."""
     reduce_precisions: frozenset[str]
     """The precisions in which FSDP was set to reduce gradients."""
     raised: Raised | None
     """The exception that ended the run, if one did."""
     stuck: Stuck | None
+    """The deadlock that ended the run, if one did."""
     decodings: Sequence[Held] = ()
     """The weights with which the trainer made images, for a rollout or an evaluation."""
 
     @property
     def has_one_window(self) -> bool:
-        """Whether all samples of each rank drew their noise in the same steps."""
+        """Whether the SDE window never moved, so that all samples of a rank drew noise in the same denoising steps."""
         windows = {
             (drawn.rank if drawn else 0, tuple(sample.steps or ()))
             for rollout in self.rounds
@@ -206,24 +221,35 @@ class LaunchSeen:
     """All the runs of one diffusion launch, which its laws judge."""
 
     exact: RunSeen
-    """The run in fp32, with the real clip range."""
+    """The run in fp32, where rounding cannot hide a small fault. It has the launch's real clip range."""
     native: RunSeen
-    """The run in the launch's own dtypes. Its last rollout has a NaN reward."""
+    """The run in the launch's own dtypes. Its last rollout has a NaN reward, which the job may refuse.
+
+    If the job dies on that rollout even without the NaN, this is the run without it.
+    """
     resumed: RunSeen | None
-    """A run that repeats the last rollout of `exact` from a checkpoint."""
+    """A run that repeats the last rollout of `exact` from a checkpoint, or None if there is none to resume from.
+
+    If the job loads only weights, this is one fresh rollout on those weights.
+    """
     long_text: TextLength | None
     """What became of a text of the real model's full length, in a family that pads all texts to one length.
 
     In the other families, one group of `exact` has the longest text.
     """
     prompts: Sequence[str]
+    """The dataset of prompts that the suite gave the job."""
     flags: Mapping[str, str] = field(default_factory=dict)
     """The option behind each field of the recipe, where one is known."""
     raised_in_evaluation: Raised | None = None
     """The exception that the job's evaluation raised. If there is one, these runs were made without evaluating."""
     all_equal: RunSeen | None = None
-    """A run of one rollout whose rewards are all equal, for a trainer that then has nothing left to train on."""
+    """A run of one rollout whose rewards are all equal.
+
+    It is made only for a trainer that leaves out samples with an advantage of 0, and so has nothing left to train on.
+    """
     raised_on_long_text: Raised | None = None
+    """The exception that ended the run which measures `long_text`, if one did."""
     long: RunSeen | None = None
     """A run of more rollouts, which is made if an EMA or the SDE window did not move during `exact`."""
 
