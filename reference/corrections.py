@@ -15,26 +15,31 @@ def weights(old: Sequence[float], sampled: Sequence[float], recipe: TokenRecipe)
 
 
 def ranges(
-    old: Sequence[float], sampled: Sequence[float], recipe: TokenRecipe, doubt: float
+    old: Sequence[float], sampled: Sequence[float], recipe: TokenRecipe, log_prob_error: float
 ) -> list[tuple[float, float]]:
-    """Returns the least and the most that each token may weigh, if rounding moves each of `old` by up to `doubt`."""
-    # A sequence's weight sums the errors of its tokens. These are independent, so the sum grows as the root.
-    reach = doubt * {"sequence": math.sqrt(len(old)), "token": 1.0}.get(recipe.correction, 0.0)
+    """Returns the lowest and highest weight of each token, if each of `old` may be off by `log_prob_error`.
+
+    A correct trainer's log-probs differ from the oracle's by rounding, so any weight in this range must be accepted.
+    A rejected token counts as having weight 0.
+    """
+    # A sequence's log-weight sums its tokens' errors. They are taken to be independent, so n of them grow as sqrt(n).
+    log_weight_error = log_prob_error * {"sequence": math.sqrt(len(old)), "token": 1.0}.get(recipe.correction, 0.0)
     token_ranges = []
     for log_weight in _log_weights(old, sampled, recipe):
-        least, most = math.exp(log_weight - reach), math.exp(log_weight + reach)
-        extremes = [least, most, *(bound for bound in recipe.correction_bounds if least < bound < most)]
-        bounded = [_bounded(weight, recipe) or 0.0 for weight in extremes]
+        lowest, highest = math.exp(log_weight - log_weight_error), math.exp(log_weight + log_weight_error)
+        # A weight may jump to 0 at a bound, so the bounds within the range are candidates as well as its two ends.
+        candidates = [lowest, highest, *(bound for bound in recipe.correction_bounds if lowest < bound < highest)]
+        bounded = [_bounded(weight, recipe) or 0.0 for weight in candidates]
         token_ranges.append((min(bounded), max(bounded)))
     return token_ranges
 
 
 def _log_weights(old: Sequence[float], sampled: Sequence[float], recipe: TokenRecipe) -> list[float]:
     """Returns the logarithm of each token's weight, before the bounds are applied."""
-    gaps = [of_trainer - of_sampler for of_trainer, of_sampler in zip(old, sampled, strict=True)]
+    log_ratios = [of_trainer - of_sampler for of_trainer, of_sampler in zip(old, sampled, strict=True)]
     if recipe.correction == "token":
-        return gaps
-    return [math.fsum(gaps) if recipe.correction == "sequence" else 0.0] * len(gaps)
+        return log_ratios
+    return [math.fsum(log_ratios) if recipe.correction == "sequence" else 0.0] * len(log_ratios)
 
 
 def _bounded(weight: float, recipe: TokenRecipe) -> float | None:
