@@ -16,10 +16,10 @@ from trainconform.reference.objectives.tokens import value
 _TOLERANCE = 2e-3
 
 
-def _expected_gradient(appraisal: CriticPass, objective: TokenObjective, divisor: float) -> torch.Tensor:
+def _expected_gradient(entry: CriticPass, objective: TokenObjective, divisor: float) -> torch.Tensor:
     """Returns the gradient of the value loss by the critic's values for one sample."""
-    episode = episode_of(appraisal.sample, objective, 0)
-    values = appraisal.values.clone().requires_grad_()
+    episode = episode_of(entry.sample, objective, 0)
+    values = entry.values.clone().requires_grad_()
     old_values = values.new_tensor(episode.values)
     targets = values.new_tensor(estimators.value_targets(episode, objective.recipe, objective.terms))
     loss = value.loss(values, old_values, targets, objective.recipe, objective.terms).sum() / divisor
@@ -27,23 +27,21 @@ def _expected_gradient(appraisal: CriticPass, objective: TokenObjective, divisor
 
 
 def require_the_critics_gradient(run: JobRun, objective: TokenObjective) -> None:
-    if not run.appraisals:
+    if not run.critic_passes:
         raise Violation("the critic is never trained", kind="critic", expected="a value loss", got="no gradient")
     aggregation = policies.Tokens(aggregation=objective.recipe.aggregation, divisor=objective.recipe.divisor)
-    for step, group in groupby(sorted(run.appraisals, key=attrgetter("step")), key=attrgetter("step")):
-        appraisals = list(group)
-        members = [
-            token_weights.StepMember(appraisal.micro_batch, len(appraisal.values), ()) for appraisal in appraisals
-        ]
-        for appraisal, divisor in zip(appraisals, token_weights.divisors(members, aggregation), strict=True):
-            right = _expected_gradient(appraisal, objective, divisor)
-            got = appraisal.gradient / run.ended.ranks
-            if appraisal.has_strays or (got - right).norm() > _TOLERANCE * right.norm():
-                sample = appraisal.sample
+    for step, group in groupby(sorted(run.critic_passes, key=attrgetter("step")), key=attrgetter("step")):
+        critic_passes = list(group)
+        members = [token_weights.StepMember(entry.micro_batch, len(entry.values), ()) for entry in critic_passes]
+        for entry, divisor in zip(critic_passes, token_weights.divisors(members, aggregation), strict=True):
+            right = _expected_gradient(entry, objective, divisor)
+            got = entry.gradient / run.ended.ranks
+            if entry.has_strays or (got - right).norm() > _TOLERANCE * right.norm():
+                sample = entry.sample
                 raise Violation(
                     f"the critic's step {step} trains another loss than the options say",
                     kind="critic",
                     expected=f"{float(right[-1]):.4g} at the last value of {sample}, and none outside samples",
-                    got="one at a place that has no sampled token" if appraisal.has_strays else f"{float(got[-1]):.4g}",
-                    line=appraisal.loss_line,
+                    got="one at a place that has no sampled token" if entry.has_strays else f"{float(got[-1]):.4g}",
+                    line=entry.loss_line,
                 )

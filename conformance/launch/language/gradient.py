@@ -93,7 +93,7 @@ def _require_a_lawful_objective(seen: JobSeen, run: JobRun) -> tuple[TokenObject
 
 def _require_no_other_terms(seen: JobSeen, step: Step) -> None:
     """A term that does not pass through the tokens, such as a penalty on the weights, shows only at the parameters."""
-    got, right = vectors(update.sum_of_passes(step), step.gradient_of_weights)
+    got, right = vectors(update.sum_of_passes(step), step.replayed_gradient)
     if (error := distance(got, right)) > _PARAMETER_TOLERANCE:
         _skip_if_options_are_unknown(seen)
         raise Violation(

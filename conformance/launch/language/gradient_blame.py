@@ -79,7 +79,7 @@ def _worst_token(run: JobRun, weights: StepWeights) -> str:
         return f"the entropy of {sample} weighs {entropy:.3g}, and should weigh {float(worst.entropy[index]):.3g}"
     assert sample.old_log_probs is not None
     ratio = math.exp(trained.log_probs[index] - sample.old_log_probs[index])
-    token = sample.tokens[sample.places[index]]
+    token = sample.tokens[sample.sampled_indices[index]]
     subject = f"{quoted(run, [token])} in {sample} (advantage {worst.advantage:.3g}, ratio {ratio:.3g})"
     return f"{subject} weighs {weight:.4g}, and should weigh {float(worst.weights[index]):.4g}"
 

@@ -128,7 +128,7 @@ def require_on_policy(seen: JobSeen) -> Remark:
         with within(seen, run):
             for row in (row for _, trained in run.all_trained() for row in trained.rows):
                 _require_outputs_alone(run, row, is_trained=True)
-            for row in run.untracked_rows:
+            for row in run.no_grad_rows:
                 _require_outputs_alone(run, row, is_trained=False)
             _require_the_samplers_temperature(run)
     # Dropout comes last, since even a violation that only warns ends the law.

@@ -15,7 +15,7 @@ _HINT = "if it is meant to move, declare it with --set launch.reference=moving"
 
 def _require_known_weights(run: JobRun, expected: str) -> None:
     """Requires that each forward without a gradient is the policy's or the reference model's."""
-    for row in run.untracked_rows:
+    for row in run.no_grad_rows:
         if row.computed_on == {"bare model"}:
             raise Violation(
                 "the reference is the bare model",
@@ -38,10 +38,10 @@ def _require_known_weights(run: JobRun, expected: str) -> None:
 
 def _require_a_reference_forward(run: JobRun, expected: str) -> None:
     """Requires that the reference model has scored each sample that is trained on."""
-    scored = {row.sample for row in run.untracked_rows if "reference" in row.computed_on}
+    scored = {row.sample for row in run.no_grad_rows if "reference" in row.computed_on}
     for _, trained in run.all_trained():
         if trained.has_gradient.any() and trained.sample not in scored:
-            lines = [row.forward.line for row in run.untracked_rows if row.sample is trained.sample]
+            lines = [row.forward.line for row in run.no_grad_rows if row.sample is trained.sample]
             raise Violation(
                 "the KL term is not measured against the model that the job began with",
                 kind="follows-the-policy",
@@ -65,7 +65,7 @@ def require_the_reference(seen: JobSeen) -> Remark:
             _require_known_weights(run, expected)
             if run.options.kl_beta:
                 _require_a_reference_forward(run, expected)
-    was_seen = any(row.computed_on == {"reference"} for row in seen.exact.untracked_rows)
+    was_seen = any(row.computed_on == {"reference"} for row in seen.exact.no_grad_rows)
     why = "none but the policy itself was seen; if the job has a KL term, give `job.options.kl-beta`"
     unjudged = {"the reference model": why} if seen.exact.options.kl_beta is None and not was_seen else {}
     return Remark(0, "every forward without a gradient is the policy's or the reference model's", unjudged=unjudged)

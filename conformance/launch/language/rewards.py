@@ -155,7 +155,7 @@ def _require_directions(seen: JobSeen, run: JobRun, step: Step) -> bool:
     Returns whether some sample was excused from that by the user's formulas.
     """
     is_excused = False
-    has_kl = run.options.kl_beta if run.options.kl_beta is not None else bool(run.untracked_rows)
+    has_kl = run.options.kl_beta if run.options.kl_beta is not None else bool(run.no_grad_rows)
     usual = statistics.fmean([float(trained.weights.abs().mean()) for trained in step.trained] or [0])
     for group in _peers(run):
         standings = _standings(seen, group)

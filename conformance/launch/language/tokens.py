@@ -86,13 +86,13 @@ def _may_have_no_advantage(sample: Sample, group: list[Sample]) -> bool:
 def _left_out(run: JobRun, trained: Trained, missing: list[int]) -> tuple[str, str]:
     """Returns a `kind` for the tokens that get no gradient, and the subject and verb of a sentence about them."""
     sample = trained.sample
-    if len(missing) == len(sample.places):
+    if len(missing) == len(sample.sampled_indices):
         if sample.is_truncated:
             return "truncated", "a truncated sample gets"
         return "sample", f"a sample that ends with {quoted(run, sample.tokens[-1:])} gets"
-    if missing == [len(sample.places) - 1]:
+    if missing == [len(sample.sampled_indices) - 1]:
         return ("last-token", "the last token gets") if sample.is_truncated else ("end-token", "the end token gets")
-    if sample.tokens[sample.places[missing[0]]] == sample.request.decoding.pad_token:
+    if sample.tokens[sample.sampled_indices[missing[0]]] == sample.request.decoding.pad_token:
         return "pad-id", "a sampled token with the pad id gets"
     return ("first-token", "the first token gets") if missing == [0] else ("tokens", "sampled tokens get")
 
@@ -103,7 +103,7 @@ def _weightless_by_declaration(seen: JobSeen, run: JobRun, step: Step, trained: 
         return set()
     largest = max(float(peer.weights.abs().max()) for peer in expected.values())
     # Where no option gives the aggregation, the job's samples may differ in weight from these by their lengths.
-    longest = 1 if run.options.objective else max(len(peer.sample.places) for peer in expected)
+    longest = 1 if run.options.objective else max(len(peer.sample.sampled_indices) for peer in expected)
     least = expected[trained].tolerance + 2 * _NO_WEIGHT * largest * longest
     return _true_indices(expected[trained].weights.abs() <= least)
 
@@ -137,11 +137,12 @@ def _require_all_tokens(seen: JobSeen, run: JobRun, step: Step, groups: dict[Sam
         if missing := sorted(_true_indices(is_missing) - weightless):
             kind, subject = _left_out(run, trained, missing)
             value = "truncated-samples" if kind == "truncated" else "any-tokens"
+            untrained_tokens = [sample.tokens[sample.sampled_indices[index]] for index in missing]
             raise Violation(
                 f"{subject} no gradient",
                 kind=kind,
                 expected="a gradient on every sampled token, the end token included",
-                got=f"none on {quoted(run, [sample.tokens[sample.places[index]] for index in missing])} in {sample}",
+                got=f"none on {quoted(run, untrained_tokens)} in {sample}",
                 blame=f"if that is meant, declare it with --set launch.left_out={value}",
                 line=trained.loss_line,
                 figures=[painted(run, step, first=trained)],

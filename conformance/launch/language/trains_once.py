@@ -22,7 +22,7 @@ def _may_be_dropped(seen: JobSeen, run: JobRun) -> set[Sample]:
         samples |= {sample for sample in run.samples if sample.is_truncated}
     if not run.options.ends_by_itself:
         # The suite may have stopped the job between drawing a rollout and training on it.
-        samples |= {sample for sample in run.samples if sample.moment >= len(run.steps)}
+        samples |= {sample for sample in run.samples if sample.drawn_at_step >= len(run.steps)}
     return samples
 
 

@@ -113,7 +113,7 @@ def _require_every_weight(step: Step) -> None:
         is_rounding(row.error, "fp32") for trained in step.trained for row in trained.rows if row.error is not None
     ):
         return
-    should_learn = [name for name, gradient in step.gradient_of_weights.items() if gradient.any()]
+    should_learn = [name for name, gradient in step.replayed_gradient.items() if gradient.any()]
     for name in should_learn:
         if name not in before.held:
             summary = "a weight that should learn is not in the optimizer"
@@ -239,7 +239,7 @@ def require_updates(seen: JobSeen) -> Remark:
         unjudged["the learning rate"] = f"no option that the oracle knows gives {lacking}"
     if not all(map(_adams_settings, seen.exact.steps)):
         unjudged["the optimizer's update"] = "the oracle knows only plain AdamW"
-    if seen.exact.appraisals:
+    if seen.exact.critic_passes:
         unjudged["the critic's update"] = "only the gradient at its values is seen, and not its step or its checkpoint"
     if options.max_grad_norm is None:
         unjudged["the norm limit"] = "no option gives it"

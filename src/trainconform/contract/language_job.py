@@ -1,6 +1,12 @@
-"""A language job's run as the laws read it: its samples, and the weight that each token had in each optimizer step.
+"""The records of what a language job did in one run: what it sampled, and how each optimizer step trained on that.
 
-`fixtures/jobs/language/` builds these records from the run's trace.
+The laws, which are the suite's checks, read these records, so that none of them has to know the trainer.
+`fixtures/jobs/language/history.py` builds them from the run's trace, which is the list of its recorded events.
+`replay.py`, in the same folder, then reruns each sample on a copy of the model, and fills in the fields that need one.
+Those are the hidden states' errors, the stale weights, the correct log-probs and the tokens' weights.
+
+A token's weight is the factor on the gradient of its log-probability, such as its advantage times its ratio. A rollout
+is one round of sampling and training.
 """
 
 from __future__ import annotations
@@ -29,9 +35,10 @@ class Turn(NamedTuple):
     """The generated tokens, up to and including the first end token."""
     hidden: torch.Tensor
     """The last hidden state from which the sampler drew each token."""
-    moment: int
+    drawn_at_step: int
     """The number of optimizer steps that had been taken when this turn was drawn."""
     generated: Generated
+    """The answer to the whole request, of which this turn is one row."""
 
     @property
     def prompt(self) -> Prompt:
@@ -50,20 +57,29 @@ class Sample:
     """The sample's index within its group."""
     marker: Tokens
     """A few tokens that only this sample has, by which the suite finds it in a batch."""
-    moment: int
-    """The number of optimizer steps that had been taken when the last turn was drawn."""
+    drawn_at_step: int
+    """The number of optimizer steps that had been taken when the last turn was drawn.
+
+    If the job keeps spare groups for later, a sample counts as drawn at the start of the rollout that trains it.
+    """
     turns: list[Turn] = field(default_factory=list)
     traits: set[str] = field(default_factory=set)
-    """The edge cases that were planned into the completion, such as "truncated" or "tool call"."""
+    """The edge cases that the suite put into the completion, such as "truncated" or "tool call"."""
     tokens: Tokens = ()
     """All tokens that follow the prompt, including the output of tools."""
-    places: list[int] = field(default_factory=list)
-    """The indices into `tokens` of the sampled tokens. Every tensor about a sample has one row for each."""
+    sampled_indices: list[int] = field(default_factory=list)
+    """The indices into `tokens` of the tokens that the model sampled, as opposed to those that a tool returned.
+
+    Every tensor about a sample has one row for each of these.
+    """
     is_truncated: bool = False
     broken_turn: Turn | None = None
     """The first turn whose prompt does not begin with the sample's earlier tokens, if there is one."""
     rewards: dict[str, float] = field(default_factory=dict)
-    """The value from each reward function, by the function's name."""
+    """The value that the job got from each reward function, by the function's name.
+
+    The suite chooses these values, and hands them to the job in place of the functions' real results.
+    """
     reward: float | None = None
     """The weighted sum of `rewards`."""
     sampling_error: torch.Tensor | None = None
@@ -72,9 +88,9 @@ class Sample:
     The correct ones come from running the sample alone, on the weights that the trainer had when the turn was drawn.
     """
     stale_weights: Sequence[str] = ()
-    """The names of the weights in which the engine differed from the trainer while it drew this sample."""
+    """The names of the parameters in which the inference engine differed from the trainer when it drew this sample."""
     old_log_probs: torch.Tensor | None = None
-    """The correct log-probs under the weights of the sample's `moment`, as the suite computes them."""
+    """The correct log-probs under the model as it was at `drawn_at_step`, as the suite computes them."""
     reference_log_probs: torch.Tensor | None = None
     """The correct log-probs under the reference model, as the suite computes them."""
     values: torch.Tensor | None = None
@@ -88,7 +104,7 @@ class Sample:
             for turn in self.turns
             if turn.generated.log_probs
         )
-        return [value for row in rows for value in row][: len(self.places)]
+        return [value for row in rows for value in row][: len(self.sampled_indices)]
 
     @property
     def prompt(self) -> Prompt:
@@ -113,20 +129,26 @@ class Row:
     start: int
     """The column of the first token after the prompt."""
     length: int
-    """How many of the sample's `places` the forward predicts from the correct preceding tokens."""
+    """How many of the sampled tokens this forward predicts from the correct preceding tokens.
+
+    That is all of them, unless the job has cut the sample short or changed it.
+    """
     changed_at: int | None
-    """The index of the first token at which the forward's input differs from the sample, if it does."""
+    """The first index into `sample.tokens` at which the forward's input has another token, if there is one."""
     step: int
     """The number of optimizer steps before this forward."""
     error: torch.Tensor | None = None
     """How far the forward's hidden states are from those of the sample run alone, for each token."""
     computed_on: frozenset[str] = frozenset()
-    """For a forward without a gradient, the weights that give its output: "policy", "reference" or "bare model"."""
+    """For a forward without a gradient, the models that give its output: "policy", "reference" or "bare model".
+
+    The bare model is the model with its peft adapters switched off. Several names appear if those models agree.
+    """
 
     @property
     def columns(self) -> list[int]:
         """The columns whose hidden states predict the sampled tokens."""
-        return [self.start + place - 1 for place in self.sample.places[: self.length]]
+        return [self.start + place - 1 for place in self.sample.sampled_indices[: self.length]]
 
 
 @dataclass(eq=False)
@@ -135,14 +157,17 @@ class Trained:
 
     sample: Sample
     micro_batch: tuple[int, int]
-    """The rank, and the number of the backward pass on that rank."""
+    """Identifies the micro-batch by its rank, and by the number of its backward pass on that rank."""
     rows: list[Row]
     """The sample's occurrences in the forwards of this pass."""
     gradient: torch.Tensor
     """The gradient of the loss at the last hidden state, with one row for each sampled token."""
     loss_line: Line | None
     weights: torch.Tensor = field(init=False)
-    """How strongly the step's gradient raises each token's log-probability, with the ranks averaged."""
+    """How strongly the step's gradient raises each token's log-probability, with the ranks averaged.
+
+    This attribute, `entropy_weights` and `log_probs` do not exist until `Replay.fill_in` has set them.
+    """
     entropy_weights: torch.Tensor = field(init=False)
     """How strongly the step's gradient raises the entropy at each token."""
     unexplained: float = 0.0
@@ -157,7 +182,7 @@ class Trained:
 
 
 class Stray(NamedTuple):
-    """A gradient at columns that predict no sampled token, such as those of a prompt or of padding."""
+    """A gradient in the wrong place: at columns that predict no sampled token, as in a prompt or in padding."""
 
     forward: Forwarded
     row: int
@@ -177,7 +202,7 @@ class CriticPass(NamedTuple):
     gradient: torch.Tensor
     """The gradient of the critic's loss at each of `values`."""
     has_strays: bool
-    """Whether the pass also has a gradient at places that belong to no sampled token."""
+    """Whether the pass also has a gradient at columns that predict no sampled token."""
     loss_line: Line | None
 
 
@@ -202,11 +227,15 @@ class Step:
 
     A trainer may cut off a completion that it masks, and still count its row.
     """
-    gradient_of_weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """The parameters' gradient that follows from the tokens' weights. Large tensors are `folded`."""
+    replayed_gradient: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The parameters' gradient, as the suite recomputes it from the tokens' weights on its copy of the model.
+
+    It is empty unless the run is in fp32. Large tensors are made smaller by `folded`.
+    """
 
     @property
     def line(self) -> Line | None:
+        """The line of the job's code that takes the step."""
         return self.ranks[0].before.line
 
     @property
@@ -215,12 +244,12 @@ class Step:
 
     def is_on_policy(self, trained: Trained) -> bool:
         """Returns whether the sample was drawn on the weights that this step starts from."""
-        return trained.sample.moment == self.number
+        return trained.sample.drawn_at_step == self.number
 
 
 @dataclass(eq=False)
 class JobRun:
-    """One run of a shrunk language job."""
+    """One run of a language job, on a tiny model and with small sizes."""
 
     name: str
     """How reports refer to the run, as in "exact run on two ranks"."""
@@ -231,16 +260,17 @@ class JobRun:
     samples: list[Sample]
     """The samples that were drawn for training. An evaluation's samples are left out."""
     steps: list[Step]
-    untracked_rows: list[Row]
+    no_grad_rows: list[Row]
     """The samples in forwards without a gradient, such as those for the old and the reference log-probs."""
     words: Mapping[int, str] = field(default_factory=dict)
     """The text of each token that occurs."""
     prompt_texts: Mapping[Tokens, str] = field(default_factory=dict)
-    appraisals: Sequence[CriticPass] = ()
+    critic_passes: Sequence[CriticPass] = ()
     """The critic's backward passes, in a job that has a critic."""
 
     @property
     def is_exact(self) -> bool:
+        """Whether the run is in fp32, where rounding is small enough for strict checks."""
         return self.precision == "fp32"
 
     @property
@@ -276,15 +306,16 @@ class JobRun:
 
 @dataclass(frozen=True)
 class JobSeen:
-    """All the runs of one language launch, which its laws judge."""
+    """All the runs that the suite made of one launch, which is a training script with its options."""
 
     exact: JobRun
     """The run in fp32, on two ranks if the job can have them."""
     native: JobRun
-    """The run in the job's own dtypes, on one rank."""
+    """The run in the job's own dtypes. It has one rank, or up to two if the job starts its ranks itself."""
     resumed: JobRun | None
     """A run that resumes from one of the checkpoints of `exact`."""
     declared: Declared
+    """The trainer's declared choices among correct behaviours, and the user's own formulas."""
     objective: str
     """A sentence on what the job was seen to train."""
     real_ranks: int

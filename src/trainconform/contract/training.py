@@ -30,7 +30,7 @@ class Sample:
     words: Sequence[str] = ()
     """The text of each sampled token."""
     is_truncated: bool = False
-    own_rewards: Mapping[str, float | None] = field(default_factory=dict)
+    real_rewards: Mapping[str, float | None] = field(default_factory=dict)
     """The real result of each of the job's reward functions."""
     sampler_state: torch.Tensor | None = None
     """Identifies the weights that drew the sample: an engine's change since the checkpoint, or the hidden states."""

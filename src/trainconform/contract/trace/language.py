@@ -228,7 +228,7 @@ class Rewarded(NamedTuple):
     strays: Sequence[str]
     """The names of the arguments that hold completions, but not this sample's at its index."""
     line: Line | None
-    own_value: float | None = None
+    real_value: float | None = None
     """The function's real result."""
 
 
