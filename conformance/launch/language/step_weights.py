@@ -47,8 +47,8 @@ class StepWeights(NamedTuple):
         if self.step.number > 0:
             return True
         got, right = self.got_and_right()
-        doubt = torch.cat([sample.doubt for sample in self.samples])
-        nearest_right = got.clamp(right - doubt, right + doubt)
+        importance_tolerance = torch.cat([sample.importance_tolerance for sample in self.samples])
+        nearest_right = got.clamp(right - importance_tolerance, right + importance_tolerance)
         # Rounding may clip a token by chance, so a token without any weight is excused.
         return distance(got, nearest_right * got.ne(0)) <= _NARROW_TOLERANCE
 
