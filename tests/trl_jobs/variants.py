@@ -176,6 +176,20 @@ class EvaluatesFirst(GRPOTrainer):
         return super().train()
 
 
+class RowByRow(GRPOTrainer):
+    """Saves memory by giving the model one row of a micro-batch at a time."""
+
+    def _get_per_token_logps_and_entropies(self, model, ids, mask, logits_to_keep, batch_size=None, **kwargs):
+        return super()._get_per_token_logps_and_entropies(model, ids, mask, logits_to_keep, 1, **kwargs)
+
+
+class ForwardsTwice(GRPOTrainer):
+    """Averages two forwards of each micro-batch."""
+
+    def _compute_loss(self, model, inputs):
+        return (super()._compute_loss(model, inputs) + super()._compute_loss(model, inputs)) / 2
+
+
 class ShowsSamples(GRPOTrainer):
     """After each step it answers its training prompts greedily, which is no rollout."""
 
