@@ -117,9 +117,13 @@ def test_a_launcher_signals_no_process(read, tmp_path):
         "os.popen('python train.py a').read()",
         "subprocess.check_call('python train.py a', shell=True)",
         "subprocess.run(['bash'], input='python train.py a', text=True)",
-        "subprocess.run(['/bin/bash', '-ex'], input=b'python train.py a')",
+        "subprocess.run(['/bin/bash', '-euo', 'pipefail'], input=b'python train.py a')",
+        "subprocess.run(['/usr/bin/env', 'bash'], input=bytearray(b'python train.py a'))",
+        "subprocess.run('bash', shell=True, input=b'python train.py a')",
+        "subprocess.run(['cat'], input=b'python train.py b'); train('a')",
+        "subprocess.run(['bash', '-c', 'cat'], input=b'python train.py b'); train('a')",
         "with subprocess.Popen('sh', stdin=subprocess.PIPE, text=True) as p: print('python train.py a', file=p.stdin)",
-        "sh = subprocess.Popen('sh', stdin=subprocess.PIPE); sh.stdin.write(b'python train.py a\\nexit\\n'); sh.wait()",
+        "sh = subprocess.Popen('sh', stdin=subprocess.PIPE); sh.stdin.write(b'python train.py a\\nexit\\n'); sh.poll()",
         "for line in subprocess.Popen(['python', pathlib.Path('train.py'), 'a'], stdout=subprocess.PIPE).stdout: pass",
         "os.execlp('python', 'python', 'train.py', 'a'); train('b')",
         "os.spawnlp(os.P_WAIT, 'python', 'python', 'train.py', 'a')",
@@ -132,6 +136,21 @@ def test_a_launcher_signals_no_process(read, tmp_path):
 )
 def test_each_way_to_start_a_program_is_recorded(call, read):
     assert read(call).args == ("a",)
+
+
+def test_a_shell_runs_its_input_with_the_variables_that_it_was_started_with(read):
+    launcher = """
+        async def go():
+            os.environ["RATE"] = "1"
+            shell = await asyncio.create_subprocess_exec("bash", stdin=subprocess.PIPE)
+            os.environ["RATE"] = "2"
+            shell.stdin.write(b"python train.py $RATE")
+            await shell.stdin.drain()
+            shell.stdin.close()
+            await shell.wait()
+        asyncio.run(go())
+    """
+    assert read(launcher).args == ("1",)
 
 
 def test_a_command_keeps_its_variables_and_its_folder_and_gets_none_of_ours(read, root, monkeypatch):
