@@ -125,9 +125,10 @@ def test_lawful_jobs_pass(project):
 def test_a_masked_row_counts_once_however_a_micro_batch_is_forwarded(project):
     # TRL cuts the completions off a micro-batch whose samples are all masked, and still divides by its rows.
     masking = "loss_type=grpo mask_truncated_completions=true steps_per_generation=8"
-    done, launches = run(project, f"train.py RowByRow {masking}", f"train.py ForwardsTwice {masking}")
+    trainers = "RowByRow", "ForwardsTwice", "SparesMaskedBatches", "DummyForward"
+    done, launches = run(project, *(f"train.py {trainer} {masking}" for trainer in trainers))
     assert done.status == 0, done
-    assert [(launch["outcome"], launch["not_covered"]) for launch in launches] == [("passed", [])] * 2
+    assert [(launch["outcome"], launch["not_covered"]) for launch in launches] == [("passed", [])] * len(trainers)
 
 
 def test_each_trace_law_rejects_a_fault_without_knowing_the_loss(project):

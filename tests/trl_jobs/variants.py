@@ -190,6 +190,27 @@ class ForwardsTwice(GRPOTrainer):
         return (super()._compute_loss(model, inputs) + super()._compute_loss(model, inputs)) / 2
 
 
+class SparesMaskedBatches(GRPOTrainer):
+    """Averages two forwards of a micro-batch only if it has a token to train. The second issues no collective."""
+
+    def _get_per_token_logps_and_entropies(self, model, ids, mask, logits_to_keep, *args, **kwargs):
+        score = super()._get_per_token_logps_and_entropies
+        log_probs, *others = score(model, ids, mask, logits_to_keep, *args, **kwargs)
+        if mask[:, -logits_to_keep:].any():
+            again, *_ = score(self.accelerator.unwrap_model(model), ids, mask, logits_to_keep, *args, **kwargs)
+            log_probs = (log_probs + again) / 2
+        return log_probs, *others
+
+
+class DummyForward(GRPOTrainer):
+    """Adds a forward without a sample or a gradient, as a job does to keep its ranks in step."""
+
+    def _compute_loss(self, model, inputs):
+        ones = torch.ones_like(inputs["prompt_ids"][:1, :3])
+        dummy, *_ = self._get_per_token_logps_and_entropies(model, ones, ones, 1)
+        return super()._compute_loss(model, inputs) + 0 * dummy.sum()
+
+
 class ShowsSamples(GRPOTrainer):
     """After each step it answers its training prompts greedily, which is no rollout."""
 

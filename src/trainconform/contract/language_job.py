@@ -11,7 +11,7 @@ is one round of sampling and training.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -222,8 +222,8 @@ class Step:
     ranks: Sequence[RankStep]
     trained: list[Trained] = field(default_factory=list)
     strays: list[Stray] = field(default_factory=list)
-    empty_rows: Counter[tuple[int, int]] = field(default_factory=Counter)
-    """The number of batch rows without a completion, by micro-batch.
+    empty_rows: dict[tuple[int, int], int] = field(default_factory=dict)
+    """The number of batch rows with a prompt and no completion, by micro-batch.
 
     A trainer may cut off a completion that it masks, and still count its row.
     """
