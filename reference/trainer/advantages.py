@@ -1,4 +1,8 @@
-"""Turns rewards into group-relative advantages: the distance from the group's mean, in units of the group's std."""
+"""Implements the `advantages` contract, which turns rewards into GRPO's group-relative advantages.
+
+A group is the samples of one prompt. Each reward is measured from its group's mean, in units of the group's standard
+deviation, so that a sample is reinforced for beating its peers and not for having an easy prompt.
+"""
 
 import torch
 
@@ -6,7 +10,10 @@ _EPS = 1e-4
 
 
 def advantages(rewards: list[float | None], groups: list[int]) -> list[float]:
-    """A missing or NaN reward gets no advantage and counts in no mean."""
+    """Returns an advantage for each reward. Samples with the same label in `groups` form a group.
+
+    A missing or NaN reward gets the advantage 0 and is left out of its group's statistics, so that it spoils no other.
+    """
     values = torch.tensor([torch.nan if reward is None else reward for reward in rewards], dtype=torch.float64)
     known = values.isfinite()
     _, group = torch.tensor(groups).unique(return_inverse=True)

@@ -1,4 +1,8 @@
-"""Turns the text embeddings of one micro-batch into the model's keyword arguments, for QwenImage and for SD3."""
+"""Implements the `conditioning` contract, which batches text embeddings into the model's keyword arguments.
+
+A sample must get the same prediction whichever samples share its micro-batch, so all padding is masked. Two model
+families are supported: a text with a pooled embedding is taken to be SD3's, and any other to be QwenImage's.
+"""
 
 import inspect
 from functools import cache
@@ -19,6 +23,7 @@ def _model_takes_lengths() -> bool:
 
 
 def _shapes(texts: list[Text]) -> dict[str, Any]:
+    """Returns the arguments from which QwenImage computes the positions of its tokens."""
     lengths = {"txt_seq_lens": [text.length for text in texts]} if _model_takes_lengths() else {}
     return {"img_shapes": [[text.image_shape] for text in texts], **lengths}
 
@@ -36,6 +41,7 @@ def model_time(text: Text, timesteps: torch.Tensor, num_train_timesteps: int) ->
 
 
 def collate(texts: list[Text]) -> dict[str, Any]:
+    """Returns the arguments for a micro-batch of any texts. QwenImage's are padded to the longest, and masked."""
     if texts[0].pooled is not None:
         return _with_pooled(texts)
     if len({text.image_shape for text in texts}) > 1:

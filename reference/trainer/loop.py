@@ -1,4 +1,8 @@
-"""Trains a diffusion model on one rank's pairs with GRPO's clipped loss. A pair is one denoising step of a sample."""
+"""Implements the `gradient` and `ranks` contracts: one rank's training loop for a diffusion model.
+
+Each pair, which is one denoising step of a sample, is scored again under the current weights, and gets GRPO's clipped
+loss. The laws run this loop on a tiny model, and compare the gradient at each optimizer step with the oracle's.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -12,6 +16,10 @@ from trainconform.reference.trainer.schedule import schedule
 
 
 def train(job: Job, shard: Payload[TrainPair], kl_beta: float = 0.0, max_grad_norm: float | None = None) -> None:
+    """Takes `job.steps` optimizer steps, each on an equal share of this rank's pairs.
+
+    Each micro-batch's loss is divided by the size of the whole step, so the micro-batch size cannot alter the gradient.
+    """
     timesteps, sigmas = (table.to(job.device) for table in scheduler_table(shard, job.num_train_timesteps))
     pairs_per_step, extra = divmod(len(shard.pairs), job.steps)
     plan = schedule(pairs_per_step, job.steps, job.micro_batch_size)
@@ -30,6 +38,7 @@ def train(job: Job, shard: Payload[TrainPair], kl_beta: float = 0.0, max_grad_no
 def _losses(
     job: Job, batch: list[TrainPair], timesteps: torch.Tensor, sigmas: torch.Tensor, kl_beta: float
 ) -> torch.Tensor:
+    """Returns each pair's clipped loss, plus its weighted KL divergence from the model without LoRA."""
     latent = torch.stack([pair.latent for pair in batch]).to(job.device)
     next_latent = torch.stack([pair.next_latent for pair in batch]).to(job.device)
     old_log_prob = torch.stack([pair.old_log_prob for pair in batch]).to(job.device)
@@ -49,6 +58,10 @@ def _losses(
 
 
 def _guided_velocity(job: Job, batch: list[TrainPair], latent: torch.Tensor) -> torch.Tensor:
+    """Predicts each pair's velocity, with classifier-free guidance if the scale is above 1.
+
+    Joint guidance runs the prompts and the negative prompts as one batch of twice the size, and not in two forwards.
+    """
     timesteps = torch.stack([pair.timestep for pair in batch]).to(job.device)
     time = conditioning.model_time(batch[0].positive, timesteps, job.num_train_timesteps)
     positives = [pair.positive for pair in batch]
@@ -67,6 +80,7 @@ def _guided_velocity(job: Job, batch: list[TrainPair], latent: torch.Tensor) -> 
 
 
 def _forward(job: Job, latent: torch.Tensor, time: torch.Tensor, texts: list[Text]) -> torch.Tensor:
+    """Runs the model on one text for each row. Rows that all share one text take the cheaper path `expand`."""
     one_sample = all(text is texts[0] for text in texts)
     inputs: dict[str, Any] = conditioning.expand(texts[0], len(texts)) if one_sample else conditioning.collate(texts)
     inputs = {name: _placed(value, job) for name, value in inputs.items()}

@@ -1,4 +1,7 @@
-"""Adds LoRA to linear layers, and names its weights as peft does."""
+"""Adds LoRA to linear layers, so that the launch laws have a job with LoRA to judge, without a need for peft.
+
+The weights have peft's names, because those are the names by which the suite recognises LoRA's weights.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +26,7 @@ class Lora(nn.Module):
 
 
 def add(model: nn.Module, targets: Sequence[str], rank: int, alpha: float) -> None:
+    """Freezes the model, and wraps each linear layer whose name ends in one of `targets`."""
     model.requires_grad_(False)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear) and any(name.endswith(f".{target}") for target in targets):

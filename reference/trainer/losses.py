@@ -1,4 +1,7 @@
-"""Computes the loss of each token of a language model, for the actor and for the critic."""
+"""Computes the loss of each token for `objective.py`, for the actor (the language model) and for the critic.
+
+The job's `TokenRecipe` chooses among the variants that the `objective` laws try, such as PPO, GSPO or CISPO.
+"""
 
 import torch
 from torch import Tensor
@@ -23,6 +26,7 @@ def corrected(rows: Rows, recipe: TokenRecipe) -> tuple[Tensor, Tensor]:
 
 
 def _policy_loss(log_prob: Tensor, rows: Rows, recipe: TokenRecipe) -> Tensor:
+    """Returns each token's clipped surrogate loss, times the importance weight that `corrected` gave it."""
     log_ratio = log_prob - rows.old
     if recipe.surrogate == "gspo":
         log_ratio = (log_ratio * rows.mask).sum(1, keepdim=True) / rows.mask.sum(1, keepdim=True).clamp(min=1)
@@ -39,6 +43,7 @@ def _policy_loss(log_prob: Tensor, rows: Rows, recipe: TokenRecipe) -> Tensor:
 
 
 def _kl(log_prob: Tensor, rows: Rows, recipe: TokenRecipe) -> Tensor:
+    """Estimates the KL divergence from the reference model at each token, by the recipe's estimator."""
     gap: Tensor = rows.reference - log_prob
     if recipe.kl_estimator == "k3":
         return _exp(gap) - gap - 1
@@ -52,6 +57,7 @@ def actor_losses(model: torch.nn.Module, recipe: TokenRecipe, rows: Rows) -> Ten
 
 
 def critic_losses(critic: torch.nn.Module, recipe: TokenRecipe, rows: Rows) -> Tensor:
+    """Returns PPO's clipped value loss. `rows.values` holds the critic's values from before this batch's steps."""
     values = outputs(critic, rows)[..., 0]
     near = values.clamp(rows.values - recipe.value_clip_range, rows.values + recipe.value_clip_range)
     return 0.5 * torch.maximum((values - rows.returns).square(), (near - rows.returns).square())

@@ -67,6 +67,7 @@ def _sample(options: Namespace, engine: Any, prompt_set: list[str], number: int)
 
 
 def _job(options: Namespace) -> Job:
+    """Loads and shards the model, and builds the optimizer. One seed gives all ranks the same LoRA weights."""
     device, dtype = torch.device(options.device), _DTYPES[options.precision]
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     torch.manual_seed(options.seed)

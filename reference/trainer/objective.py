@@ -1,4 +1,8 @@
-"""Trains a language model on one rank, from the rewards of its completions to the optimizer's step."""
+"""Implements the `objective` contract: one rank's training of a language model, from rewards to optimizer steps.
+
+Unlike `tokens.py`, it computes the advantages itself, and has the options that real recipes combine, such as a KL term,
+a critic and a correction for the sampler. The laws compare each step's gradient with the oracle's.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +17,7 @@ from trainconform.reference.trainer.rows import Rows, log_probs, outputs, padded
 
 
 def _train(job: ObjectiveJob, optimizer: torch.optim.Optimizer, rows: Rows, loss_of: Callable[[Rows], Tensor]) -> None:
+    """Makes the recipe's passes over the rows. A loss is divided by counts over the whole step, on all ranks."""
     recipe = job.recipe
     for _ in range(recipe.passes):
         for step in rows.split(len(rows.ids) // job.steps):
@@ -47,6 +52,7 @@ def _prepared(job: ObjectiveJob, completions: list[Completion]) -> Rows:
 
 
 def train(job: ObjectiveJob, completions: list[Completion]) -> None:
+    """Trains on any earlier batches and then on this one. Only GAE has a critic, which is trained first."""
     for batch in (*job.earlier, completions):
         rows = _prepared(job, batch)
         if job.recipe.estimator == "gae":

@@ -1,4 +1,4 @@
-"""Packs samples of different lengths into steps, ranks and micro-batches. A bin is one micro-batch's samples."""
+"""Implements the `packing` contract, which deals samples of different lengths to steps, ranks and micro-batches."""
 
 import logging
 
@@ -20,7 +20,11 @@ def pack(case: PackingCase) -> list[PlannedStep]:
 
 
 def _pack_step(case: PackingCase, step: int, rollouts: Bins) -> PlannedStep:
-    """Makes a multiple of `align` micro-batches, so that every rank and pipeline stage gets the same number."""
+    """Plans one optimizer step. `rollouts` lists each rollout's samples, and a bin lists those of one micro-batch.
+
+    The number of bins is made a multiple of `align`, so that every rank gets as many and a virtual pipeline gets whole
+    groups. A rank with fewer would leave the others waiting in a collective.
+    """
     align = case.ranks
     if case.virtual_pipeline > 1:
         align *= case.group_size
@@ -35,6 +39,7 @@ def _pack_step(case: PackingCase, step: int, rollouts: Bins) -> PlannedStep:
 
 
 def _chunks(samples: list[int], size: int, step: int, align: int) -> Bins:
+    """Cuts the samples into bins of a fixed size, and refuses if their number is no multiple of `align`."""
     bins = [samples[start : start + size] for start in range(0, len(samples), size)]
     if len(bins) % align:
         raise ValueError(
@@ -45,6 +50,7 @@ def _chunks(samples: list[int], size: int, step: int, align: int) -> Bins:
 
 
 def _first_fit(samples: list[int], lengths: tuple[int, ...], cap: int) -> Bins:
+    """Puts each sample into the first bin that stays within `cap` tokens. A longer sample gets a bin to itself."""
     bins: Bins = []
     loads: list[int] = []
     for sample in samples:
@@ -81,6 +87,7 @@ def _drop_trailing(bins: Bins, rollouts: Bins, step: int, align: int) -> int:
 
 
 def _split_to_align(bins: Bins, align: int) -> None:
+    """Halves the bin with the most samples, again and again, until the bins number a multiple of `align`."""
     while len(bins) % align:
         fullest = max(bins, key=len)
         half = len(fullest) // 2

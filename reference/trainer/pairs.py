@@ -1,4 +1,10 @@
-"""Flattens rollouts into train pairs, each of which is one denoising step of a sample, and splits them among ranks."""
+"""Implements the `flatten`, `sigmas` and `split` contracts, which prepare a diffusion model's samples for training.
+
+Sampling an image takes many denoising steps, and GRPO treats each as an action with a log-probability of its own. The
+unit of training is therefore one such step. It is called a train pair, because it holds the latent before the step and
+the latent after it. This file cuts sampled trajectories (rollouts) into pairs, finds the noise levels at which they
+were sampled, and deals the pairs to the ranks.
+"""
 
 import logging
 from typing import TypeVar
@@ -12,6 +18,12 @@ Item = TypeVar("Item")
 
 
 class TrainPair:
+    """One denoising step of one sample, with all that its loss needs.
+
+    `positive` holds the embeddings of the sample's prompt. `negative` holds those of its negative prompt, which only
+    classifier-free guidance needs. `old_log_prob` is the log-probability that the sampler gave this step.
+    """
+
     def __init__(self, rollout: Rollout, step: int) -> None:
         self.step = step
         self.latent = rollout.latents[step]
@@ -32,6 +44,10 @@ def _same(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
 
 
 def flatten(rollouts: list[Rollout]) -> Payload[TrainPair]:
+    """Returns a pair for each step that a rollout selects for training, in the order of the rollouts.
+
+    The result has one noise schedule for all pairs, so rollouts whose schedules differ are refused.
+    """
     if not rollouts:
         raise ValueError("the batch has no rollouts")
     first = rollouts[0]
@@ -51,7 +67,11 @@ def flatten(rollouts: list[Rollout]) -> Payload[TrainPair]:
 
 
 def scheduler_table(payload: Payload[Item], num_train_timesteps: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the timesteps and the sigmas. Without stored sigmas, it derives them and ends them with a 0."""
+    """Returns the noise schedule for training: the timestep and the noise level (sigma) of each denoising step.
+
+    Sigmas that the sampler stored are used as they are, and otherwise they are the timesteps scaled to [0, 1]. Step i
+    goes from sigma i to sigma i + 1, so the last step needs one more: a final 0, which stands for the clean image.
+    """
     if payload.timesteps is None:
         raise ValueError("the payload has no timesteps")
     if payload.sigmas is not None:
@@ -61,6 +81,10 @@ def scheduler_table(payload: Payload[Item], num_train_timesteps: int) -> tuple[t
 
 
 def split(payload: Payload[Item], ranks: int) -> list[Payload[Item]]:
+    """Gives each rank an equal block of consecutive pairs, with the schedule.
+
+    A remainder is dropped with a warning, because a rank with more pairs could run more collectives and hang the job.
+    """
     if ranks < 1:
         raise ValueError(f"there must be at least one rank, not {ranks}")
     share, extra = divmod(len(payload.pairs), ranks)

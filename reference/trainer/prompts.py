@@ -1,11 +1,18 @@
-"""Draws prompts and repeats each to form a group, keeping every group on one rank."""
+"""Implements the `prompts` contract, which draws the prompts of a batch and repeats each to form a group.
+
+Every rank makes the same draw from the seed and the epoch, and takes its own share, so the ranks need not communicate.
+A group stays on one rank, which can then compute the group's advantages alone.
+"""
 
 import random
 from collections.abc import Iterator
 
 
 class GroupSampler:
-    """Yields batches without end. Each index carries its epoch, so that a loop can skip what was fetched ahead."""
+    """An endless batch sampler, whose items are (epoch, index of a prompt). `prompts` is the size of the data set.
+
+    A `DataLoader` fetches batches ahead of `set_epoch`. The epoch in each item lets a loop skip those stale batches.
+    """
 
     def __init__(self, prompts: int, ranks: int, rank: int, batch_size: int, repeats: int, seed: int) -> None:
         if repeats < 1:

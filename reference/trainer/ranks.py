@@ -1,4 +1,8 @@
-"""Shards the model with FSDP2, and checks that all ranks will run the same number of micro-batches."""
+"""Implements what the `ranks` contract adds to the training loop: FSDP2, and a guard against unequal work.
+
+Under FSDP2 every micro-batch runs collectives, so the job would hang if one rank ran more micro-batches than another.
+The ranks therefore compare their counts before they start.
+"""
 
 import torch
 import torch.distributed as dist
@@ -15,7 +19,10 @@ def shard(model: torch.nn.Module, mesh: DeviceMesh, forward_dtype: torch.dtype) 
 
 
 def objection(counts_by_rank: list[list[int] | None]) -> str | None:
-    """Returns why ranks with these micro-batch counts must not start. None stands for a shard that fits no plan."""
+    """Returns why the ranks must not start, or None if they may.
+
+    Each rank's entry has its number of micro-batches in each step, or is None if its pairs do not fill equal steps.
+    """
     if None in counts_by_rank:
         return f"the pairs of rank {counts_by_rank.index(None)} do not divide into the optimizer steps"
     for rank, counts in enumerate(counts_by_rank):
@@ -25,7 +32,7 @@ def objection(counts_by_rank: list[list[int] | None]) -> str | None:
 
 
 def agree(counts: list[int] | None) -> None:
-    """Every rank refuses or none does: one that refused alone would leave the others waiting."""
+    """Raises on all ranks if their counts do not match. A rank that raised alone would leave the others waiting."""
     counts_by_rank: list[list[int] | None] = [None] * dist.get_world_size()
     dist.all_gather_object(counts_by_rank, counts)
     if reason := objection(counts_by_rank):

@@ -1,4 +1,8 @@
-"""Estimates the advantage of each token of a language model. Groups and whitening span all ranks."""
+"""Estimates the advantage of each token for `objective.py`, by GRPO, RLOO, REINFORCE++ or GAE.
+
+A prompt's samples may lie on several ranks, so group statistics and whitening are reduced over all ranks. Otherwise the
+advantages would depend on how the batch was split.
+"""
 
 import math
 
@@ -12,6 +16,7 @@ from trainconform.reference.trainer.rows import Rows
 
 
 def _whitened(values: Tensor, mask: Tensor) -> Tensor:
+    """Shifts and scales the values, so that those under `mask` on all ranks have a mean of 0 and a std of 1."""
     kept = values[mask].double()
     moments = torch.stack([torch.ones_like(kept).sum(), kept.sum(), kept.square().sum()])
     dist.all_reduce(moments)
@@ -20,6 +25,10 @@ def _whitened(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def _group_relative(scores: Tensor, rollouts: Tensor, recipe: TokenRecipe) -> Tensor:
+    """Returns each row's advantage within its group. `rollouts` gives each row's place in the whole batch.
+
+    The scores are gathered by a maximum and not a sum, since several rows or ranks may hold the same rollout.
+    """
     all_scores = scores.new_full([recipe.prompts * recipe.group_size], -math.inf).index_put((rollouts,), scores)
     dist.all_reduce(all_scores, dist.ReduceOp.MAX)
     groups = all_scores.view(-1, recipe.group_size)
@@ -47,7 +56,7 @@ def _gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, decay: flo
 def estimate(outcomes: Tensor, rows: Rows, recipe: TokenRecipe) -> tuple[Tensor, Tensor]:
     """Returns the advantages and the critic's targets. `outcomes` holds the reward of each completion."""
     rewards = -recipe.reward_kl_beta * (rows.old - rows.reference) * rows.mask
-    # The outcome goes to the last token, whose column is the row's length less 2.
+    # The outcome goes to the last token. Columns lag `ids` by one (see `rows.py`), so that is the length less 2.
     rewards[range(len(outcomes)), (rows.ids != 0).sum(1) - 2] += outcomes
     if recipe.estimator == "gae":
         raw = _gae(rewards, rows.values, rows.mask, recipe.gamma, recipe.gae_lambda)

@@ -1,4 +1,8 @@
-"""Pads completions into tensors. In every tensor but `ids`, column t describes the token in column t + 1 of `ids`."""
+"""Pads completions into tensors for `objective.py`, and runs a model on them. Token 0 is the padding.
+
+A model's output at one position predicts the next token. So that all else lines up with that output, column t of each
+per-token tensor describes the token in column t + 1 of `ids`.
+"""
 
 from types import SimpleNamespace
 
@@ -10,7 +14,11 @@ from trainconform.contract.data import Completion
 
 
 class Rows(SimpleNamespace):
-    """Holds named tensors that each have one row per completion."""
+    """Holds named tensors that each have one row per completion.
+
+    It starts with the tokens (`ids`), the `mask` of those to train on, the sampler's log-probs (`sampled`) and each
+    row's rollout number (`rollouts`). `objective.py` adds the rest, such as the `old` and the `reference` log-probs.
+    """
 
     def split(self, size: int) -> list["Rows"]:
         starts = range(0, len(self.ids), size)

@@ -1,4 +1,4 @@
-"""Cuts a rank's pairs into optimizer steps, and each step into micro-batches, as ranges of indices."""
+"""Implements the `schedule` contract: cuts a rank's pairs into optimizer steps, and those into micro-batches."""
 
 
 def schedule(pairs_per_step: int, steps: int, size: int) -> list[list[range]]:

@@ -1,4 +1,8 @@
-"""Gathers the weights for the sampling engine, and saves and loads the job's checkpoint."""
+"""Gathers the weights that `main.py` sends to the sampling engine, and saves and loads its checkpoint.
+
+`launch.weight-sync` judges the former, and `launch.resume` the latter. Each rank saves its own shards of the weights
+and of the optimizer, so a job must resume on the same number of ranks.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -42,7 +46,7 @@ def save(folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer,
 
 
 def load(folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    """Returns how many rollouts are done."""
+    """Restores the trained weights and the optimizer, and returns how many rollouts are done."""
     saved = torch.load(_file(folder), weights_only=False)
     model.load_state_dict(saved["model"], strict=False)
     optimizer.load_state_dict(saved["optimizer"])

@@ -1,4 +1,8 @@
-"""Trains a language model on one rank from given advantages. The loss is the mean over a step's tokens on all ranks."""
+"""Implements the `tokens` contract: one rank's training of a language model, from advantages that are given.
+
+That contract asks only what the token losses are divided by. Here it is the number of trained tokens in the whole step,
+on all ranks, so that neither the micro-batch size nor the number of ranks changes the gradient.
+"""
 
 import torch
 import torch.distributed as dist
@@ -29,6 +33,7 @@ def _padded(rows: list[list[float]] | list[list[int]], job: TokenJob) -> torch.T
 
 
 def _losses(job: TokenJob, batch: list[Completion]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns PPO's clipped loss at each position, and the mask of the positions that are trained on."""
     ids = _padded([completion.prompt + completion.tokens for completion in batch], job)
     mask = _padded([[0] * len(completion.prompt) + list(map(int, completion.mask)) for completion in batch], job)
     old_log_probs = _padded([[0.0] * len(completion.prompt) + completion.log_probs for completion in batch], job)
