@@ -1,4 +1,8 @@
-"""Computes group-relative advantages, as in GRPO: each reward less its group's mean, over a standard deviation."""
+"""Computes group-relative advantages, as in GRPO: each reward less its group's mean, over a standard deviation.
+
+The `advantages` laws compare a trainer's values with these, and the gradient laws start from them. Correct trainers
+differ in the kind of standard deviation and in the place of its epsilon, so the declared policy chooses both.
+"""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +44,7 @@ def advantages(
 
 
 def as_declared(formula: Formula, group: Sequence[float], batch: Sequence[float], policy: Advantages) -> list[float]:
-    """Returns the advantages that a user's formula gives. Rewards without any spread are given a spread of 1."""
+    """Returns the advantages that a user's formula gives. Its argument `spread` is 1 if the divisor would be 0."""
     pool = group if policy.std_scope == "group" else batch
     spread = divisor(group, batch, policy) if len(pool) > 1 else 0.0
     further = {"rollout": batch, "spread": spread or 1.0}

@@ -1,5 +1,9 @@
 """Computes the importance weights that correct for a sampler whose probabilities differ from the trainer's.
 
+An inference engine computes slightly other log-probs than the trainer does on the same weights, and some recipes weigh
+each token's loss by the ratio of the two. `objective.corrections` and `launch.gradient` need those weights to know the
+right gradient.
+
 In each function, `old` has the trainer's log-probs of one sequence's unmasked tokens, and `sampled` the sampler's.
 """
 

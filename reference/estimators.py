@@ -1,5 +1,8 @@
 """Turns a language model's rewards into advantages, by GRPO, RLOO, REINFORCE++ or GAE.
 
+The `objective` laws and `launch.gradient` start from these, and never from the trainer's own advantages, so that a
+wrong estimator shows as a wrong gradient.
+
 Only unmasked tokens are steps of an episode. A masked token, such as a tool's output, gets no advantage.
 """
 
@@ -31,7 +34,7 @@ class Episode(NamedTuple):
     reward: float
     """The reward, which is earned on the last token."""
     times: Sequence[int]
-    """The times by which REINFORCE++ discounts."""
+    """The time step of each token, by which REINFORCE++ discounts. See `discount_times`."""
     penalties: Sequence[float]
     """The KL penalties that are subtracted from the reward."""
     values: Sequence[float]
@@ -48,7 +51,10 @@ class Episode(NamedTuple):
 
 
 def discount_times(positions: Sequence[int], policy: Objective) -> Sequence[int]:
-    """Returns `Episode.times` for the unmasked tokens at these positions of a completion."""
+    """Returns `Episode.times` for the unmasked tokens at these positions of a completion.
+
+    Trainers differ on whether the masked tokens between them let time pass, so the policy says which.
+    """
     return positions if policy.discount == "by-position" else range(len(positions))
 
 

@@ -1,4 +1,8 @@
-"""Says which train pairs a batch of diffusion rollouts yields. A pair is one denoising step of one sample."""
+"""Says which train pairs a batch of diffusion rollouts yields. A pair is one denoising step of one sample.
+
+The `flatten` laws compare a trainer's pairs with these, since a lost step is never trained and a repeated one counts
+twice. This file also says which batches a trainer has to refuse.
+"""
 
 from collections.abc import Sequence
 

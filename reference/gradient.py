@@ -1,4 +1,9 @@
-"""Runs a diffusion model on train pairs, and gives the log-probs and means that the loss terms are functions of."""
+"""Runs a diffusion model on train pairs, and gives the log-probs and means that the loss terms are functions of.
+
+The oracle's gradient for diffusion GRPO is that of the terms in `objectives/pairs/` on these scores. To score a pair is
+to predict its guided velocity, form the Gaussian of the SDE step from it, and take the log-prob of the latent that was
+really sampled.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Classifier-free guidance: combines a model's outputs for the positive and the negative text into one velocity."""
+"""Computes classifier-free guidance (CFG), which combines the outputs for a prompt and its negative prompt.
+
+`guidance.formula` compares a trainer's result with this one, and the oracle scores guided steps with it. Some pipelines
+call their scale the true CFG scale, to tell it from a guidance scale that the model takes as an input.
+"""
 
 from __future__ import annotations
 

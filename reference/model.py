@@ -1,6 +1,8 @@
 """Runs a model's networks on given weights and in one dtype, and differentiates a loss by those weights.
 
-LoRA is merged into the layers that it adapts, so the oracle needs no adapter library.
+The oracle must run on whatever weights the trainer had at a step, both in fp64 and in the trainer's dtype, without
+touching the trainer's own model. LoRA is merged into the layers that it adapts, so the oracle needs no LoRA library. A
+model has several networks if, like Wan 2.2, it uses different ones at different timesteps.
 """
 
 from __future__ import annotations
@@ -70,7 +72,7 @@ class Model:
         return argument in parameters_of(type(self._architecture).forward)
 
     def call(self, network: str, arguments: Mapping[str, Any]) -> Any:
-        # That module imports torch, which must not load until a model is run.
+        # `precision.py` imports torch, which must not load until a model is run.
         from trainconform.reference.precision import NoDowncast
 
         placed = {name: self._placed(value) for name, value in arguments.items()}

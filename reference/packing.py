@@ -1,7 +1,8 @@
-"""Works out what a packer owes for an input: which steps exist, what each must keep, and when it may refuse.
+"""Works out, for the `packing` laws, which steps a plan must have, what each must keep, and when a packer may refuse.
 
-A packer puts samples of different lengths into micro-batches, here also called bins. A step is aligned if its number of
-micro-batches is a multiple of `align`, so that every rank runs as many.
+A packer puts samples of different lengths into micro-batches, here also called bins. Many plans are right, so the
+oracle gives these obligations (what is owed) in place of one answer. A step is aligned if its number of micro-batches
+is a multiple of `align`, so that every rank runs as many and none is left waiting.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,7 @@ class StepOwed(NamedTuple):
     rollouts: list[list[int]]
     """The samples of each rollout."""
     keep: int
-    """The fewest rollouts that a schedule may keep. 0 where no schedule is owed."""
+    """The fewest rollouts that a plan may keep, or 0 if the packer is not required to find a plan for this step."""
 
 
 class Owed(NamedTuple):

@@ -1,4 +1,8 @@
-"""Keeps a model in fp64 throughout its forward, so that the oracle's exact run has no fp32 rounding in it."""
+"""Keeps a model in fp64 throughout its forward, so that the oracle's exact run has no fp32 rounding in it.
+
+Every tolerance is measured from that run, so rounding in it would blur all comparisons. This is a file of its own
+because it needs torch at import, which the rest of the oracle puts off until a model runs.
+"""
 
 from typing import Any
 

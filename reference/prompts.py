@@ -1,6 +1,9 @@
 """Says what a K-repeat sampler must draw, and which settings it must refuse.
 
 Such a sampler gives each of W ranks a batch of B prompts, so that each prompt that is drawn comes k times in all.
+
+The k samples of a prompt form its group, within which GRPO compares rewards. Any random draw is right, so the `prompts`
+laws get only counts from here.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Says how a rank's shard of train pairs is cut into optimizer steps and micro-batches."""
+"""Says how a rank's shard of train pairs is cut into optimizer steps and micro-batches.
+
+The `schedule` laws compare a trainer's plan with this, and the `gradient` laws learn from it which pairs each step
+should train on. A shard is one rank's share of the pairs.
+"""
 
 from trainconform.contract.policies import Schedule
 from trainconform.reference.objection import Objection

@@ -1,4 +1,8 @@
-"""Defines one stochastic denoising step of a flow model: the Gaussian that the next latent is drawn from."""
+"""Defines one stochastic denoising step of a flow model: the Gaussian that the next latent is drawn from.
+
+Its log-probability is what GRPO's ratio is made of. The `sde` laws compare a trainer's with it, and the suite's own
+sampler draws from it. Trainers use one of three formulas, called kernels, and declare which in their policy.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Says how train pairs are split into one shard for each data-parallel rank."""
+"""Says how train pairs are split into one shard for each data-parallel rank.
+
+The `split` laws compare a trainer's shards with these, since unequal shards can hang a job and overlapping ones train a
+pair twice. The policy says what becomes of a remainder, and whether ranks get blocks or take turns.
+"""
 
 import math
 

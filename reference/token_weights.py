@@ -1,7 +1,8 @@
 """Works out how much each token weighs in a language model's optimizer step.
 
 A token's weight is the slope of its loss by its log-probability, over the divisor that the loss aggregation gives its
-sequence. This file has both parts.
+sequence. The divisor is where a trainer's gradient most easily comes to depend on its micro-batches or its ranks. The
+`tokens` and `objective` laws build the right gradient with it, and `launch.gradient` compares the weights themselves.
 """
 
 from __future__ import annotations

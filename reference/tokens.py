@@ -1,4 +1,8 @@
-"""Computes a language model's loss on one completion whose advantage is given, for the `tokens` contract."""
+"""Computes a language model's loss on one completion whose advantage is given, for the `tokens` contract.
+
+Those laws ask only what a trainer divides its losses by. The loss is therefore returned as a plain sum, and
+`conformance/judging/sequences.py` divides it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Computes what happens between a gradient and the next weights: norm clipping, the rate's schedule and AdamW."""
+"""Computes what happens between a gradient and the next weights: norm clipping, the rate's schedule and AdamW.
+
+The launch laws follow a job's real optimizer with these. A job can have the right gradient and still train wrongly, as
+when its schedule advances too fast or its optimizer loses its state.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Defines `Family`, which builds the arguments of a diffusion model's forward. Each model family subclasses it."""
+"""Defines `Family`, which builds the arguments of a diffusion model's forward. Each model family subclasses it.
+
+The oracle predicts every velocity through it, so the code for log-probs and gradients need not know the family.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,10 @@ def _batched(rows: Sequence[Any]) -> Any:
 
 
 class Family:
-    """Calls one family's model. An argument that it does not build is copied from the forward that drew the sample."""
+    """Calls one family's model.
+
+    An argument that this class does not know how to build is copied from the forward that drew the sample.
+    """
 
     def __init__(self, *, divides_time: bool = False, mask_argument: str = "") -> None:
         """With `divides_time`, the model's time runs from 1 to 0. A `mask_argument` is given a mask of all ones."""

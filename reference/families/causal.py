@@ -1,6 +1,7 @@
 """Calls a causal language model, whose logits at one position score the next token.
 
-A critic is called in the same way. It has one logit, which is its value.
+The oracle's log-probs and values for language models come from here. Each sequence is run alone, so they cannot share a
+trainer's mistakes in padding or packing. A critic is called in the same way, and its one logit is its value.
 """
 
 from __future__ import annotations

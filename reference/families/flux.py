@@ -1,4 +1,7 @@
-"""Flux and Flux Kontext: the guidance scale is an input, and each token is given its position."""
+"""Builds the oracle's arguments for Flux and Flux Kontext.
+
+Beside SD3's arguments, they take the guidance scale as an input, and a position for each text and image token.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,8 @@
-"""FLUX.2: a position has four axes, of which the last counts the text's tokens. The klein models embed no guidance."""
+"""Builds the oracle's arguments for FLUX.2 and its klein models.
+
+A token's position has four axes: frame, row and column for an image token, and an index for a text token. FLUX.2 takes
+the guidance scale as an input, as Flux does, and the klein models do not.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,8 @@
-"""Computes the grid positions of the tokens of a latent and of its input image, for rotary embeddings."""
+"""Computes the grid positions of the tokens of a latent and of its input image, for rotary embeddings.
+
+Flux, FLUX.2 and QwenImage take a latent as a flat list of tokens, and must be told where in the image each lies. The
+oracle works that out from the sample itself, so that a trainer's wrong positions show as a wrong output.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ def shapes(text: Text) -> list[tuple[int, int, int]]:
 
 
 def places(text: Text, frame_of_the_image: int) -> list[tuple[int, int, int]]:
-    """Returns the frame, row and column of each token. The latent lies in frame 0."""
+    """Returns each token's frame, row and column. The latent is in frame 0, and its input image in the given frame."""
     return [
         place
         for frame, (_, height, width) in zip((0, frame_of_the_image), shapes(text), strict=False)

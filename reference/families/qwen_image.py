@@ -1,4 +1,7 @@
-"""QwenImage and its editing models: positions come from the shapes of the latent and of the input image."""
+"""Builds the oracle's arguments for QwenImage and its editing models.
+
+They compute their tokens' positions themselves, and so must be told the shapes of the latent and of any input image.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,7 @@
-"""Stable Diffusion 3: the model takes the scheduler's timestep unscaled, and a pooled embedding beside the text."""
+"""Builds the oracle's arguments for Stable Diffusion 3.
+
+It takes the scheduler's timestep unscaled, and one pooled embedding of the whole prompt beside those of its tokens.
+"""
 
 from collections.abc import Sequence
 from typing import Any

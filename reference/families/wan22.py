@@ -1,4 +1,7 @@
-"""Wan 2.2: one expert denoises the noisiest steps, and another the rest."""
+"""Tells the oracle which of Wan 2.2's two networks (experts) to run at a timestep.
+
+One denoises the noisiest steps and the other the rest, so a step must be scored by the expert that sampled it.
+"""
 
 from trainconform.contract.observation import MAIN_NETWORK
 from trainconform.contract.recipe import Dynamics

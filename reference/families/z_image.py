@@ -1,4 +1,8 @@
-"""Z-Image: it takes lists of samples, its time runs from 0 to 1, and its velocity points to the image."""
+"""Builds the oracle's arguments for Z-Image, and converts its output to the convention of the other families.
+
+Z-Image takes lists of samples in place of batched tensors. Its time runs from 0 (noise) to 1 (image), and its velocity
+points towards the image. Both are the reverse of what the oracle's SDE step assumes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Calls a user's formula and checks its result, so that a mistake in it is never taken for the trainer's."""
+"""Calls a user's formula and checks its result, so that a mistake in it is never taken for the trainer's.
+
+A formula is a loss term, a weight or an advantage that the user has declared, and it becomes part of the oracle. If it
+raises, or returns a wrong shape or NaN, the user gets a `BadFormula` that names its line, and not a failed law.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +65,7 @@ def _copied(sample: Sample) -> Sample:
 
 
 def _require_finite(formula: Formula, values: Sequence[torch.Tensor], what: str, sample: Sample) -> None:
-    """Raises if the values are not finite though the sample is. Any other sample is the trainer's fault."""
+    """Raises if finite inputs gave values that are not. Inputs that are not finite are the trainer's fault."""
     if all(value.isfinite().all() for value in values):
         return
     if all(tensor.isfinite().all() for tensor in [*_tensors(sample).values(), sample.ratio]):

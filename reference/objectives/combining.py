@@ -1,4 +1,8 @@
-"""Puts the suite's terms together with the terms and weights that a user declares."""
+"""Puts the suite's terms together with the terms and weights that a user declares.
+
+A user whose trainer changes the loss on purpose declares only the change, and the oracle keeps its other terms. All
+three kinds of training combine their terms here, so a declaration means the same in each.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The objectives that train on a finished sample under fresh noise. Each term gives one loss for one such row."""
+"""The loss terms of NFT, AWM and DPO, which `launch.gradient` expects of diffusion jobs that use those methods.
+
+Unlike GRPO, they do not train on the sampler's denoising steps. They add fresh noise to a finished sample, and judge
+the velocity that the model predicts for it. A row is one sample under one such noise, and each term gives it one loss.
+The old model is the one that drew the sample, and the base model is the one that the job began with.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Advantage Weighted Matching, of Xue et al., in which the flow-matching error stands for a log-probability."""
+"""The policy term of Advantage Weighted Matching (AWM), by Xue et al.
+
+It is PPO's clipped loss, in which the negative of the flow-matching error takes the place of the log-probability.
+"""
 
 from __future__ import annotations
 

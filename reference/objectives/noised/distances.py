@@ -1,4 +1,7 @@
-"""The KL terms of NFT and AWM, which keep a model's velocity near that of the base model or of an EMA."""
+"""The KL terms of NFT and AWM, which keep the model near the base model or a moving average (EMA) of its weights.
+
+These methods have no log-probabilities, so what they call KL is the mean squared distance between two velocities.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Diffusion-DPO, of Wallace et al., "Diffusion Model Alignment Using Direct Preference Optimization"."""
+"""The policy term of Diffusion-DPO (Wallace et al., "Diffusion Model Alignment Using Direct Preference Optimization").
+
+It compares a row with its partner, and asks the model to improve on the base model more for the one with the higher
+advantage. Here alone, a pair means two such samples, and not a denoising step.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""DiffusionNFT, of Zheng et al., "Online Diffusion Reinforcement with Forward Process"."""
+"""The policy term of DiffusionNFT (Zheng et al., "Online Diffusion Reinforcement with Forward Process").
+
+It moves the model's velocity towards the one that reconstructs a good sample, and away from that of a bad sample.
+"""
 
 from __future__ import annotations
 
@@ -21,5 +24,5 @@ def loss(row: NoisedSample) -> torch.Tensor:
     chance_of_good = (1 + row.advantage.clamp(-limit, limit) / limit) / 2
     shift = beta * (row.velocity - row.old_velocity)
     positive, negative = (_regression(row, row.old_velocity + side * shift) for side in (1, -1))
-    # This factor takes the limit and β out of the size of the gradient on policy.
+    # With the factor limit / β, the gradient depends on neither of them while the model equals the old one.
     return limit / beta * (chance_of_good * positive + (1 - chance_of_good) * negative)

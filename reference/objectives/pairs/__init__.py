@@ -1,4 +1,8 @@
-"""The loss terms of diffusion GRPO. Each gives one loss for one pair, which is one denoising step of a sample."""
+"""The loss terms of diffusion GRPO. Each gives one loss for one pair, which is one denoising step of a sample.
+
+The oracle's gradient of an optimizer step is that of the mean of these losses over the step's pairs. `edges.py` is no
+term: it finds the pairs for which rounding may decide whether they are clipped.
+"""
 
 from __future__ import annotations
 

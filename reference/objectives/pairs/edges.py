@@ -32,7 +32,10 @@ class Edge(NamedTuple):
 
 
 def at_log_ratio(pair: ScoredPair, log_ratio: float | None) -> ScoredPair:
-    """Holds the pair at that log-ratio, if one is given. The result is in fp64, so rounding cannot cross an edge."""
+    """Returns the pair with its old log-prob moved so that it has this log-ratio, or unchanged for None.
+
+    This is called holding the pair at a log-ratio. The result is in fp64, so rounding cannot move it across an edge.
+    """
     if log_ratio is None:
         return pair
     log_prob = pair.log_prob.double()
@@ -62,7 +65,10 @@ def unclipped(pair: ScoredPair) -> ScoredPair:
 
 
 def released(pair: ScoredPair, formulas: Formulas) -> ScoredPair:
-    """Returns a flat pair as it would be if it had a gradient: not clipped, and with an advantage of 1 for 0."""
+    """Returns a flat pair (see `is_flat`) as it would be if it had a gradient.
+
+    The clip is lifted, and an advantage of 0 becomes 1. That gradient shows whether a trainer trained on the pair.
+    """
     pair = unclipped(pair)._replace(advantage=pair.advantage if pair.advantage else pair.advantage + 1)
     # A declared term may have a clip that no option moves.
     return at_log_ratio(pair, 0.0) if formulas and is_flat(pair, formulas) else pair

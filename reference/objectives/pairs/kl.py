@@ -1,4 +1,7 @@
-"""The KL divergence from the base model's step. Both are Gaussians of one variance, so only the means count."""
+"""The KL term of diffusion GRPO, which keeps each denoising step near the one that the base model would take.
+
+Both steps are Gaussians of the same variance, so their KL divergence depends only on the distance between the means.
+"""
 
 from __future__ import annotations
 

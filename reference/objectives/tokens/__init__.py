@@ -1,4 +1,8 @@
-"""The loss terms of a language model. Each gives one loss for each trained token of one sequence."""
+"""The loss terms of a language model. Each gives one loss for each trained token of one sequence.
+
+The `tokens` and `objective` laws and `launch.gradient` take the right gradient from these. They are not yet averaged:
+`reference/token_weights.py` says what each sequence's losses are divided by.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The entropy bonus, over the whole vocabulary."""
+"""The entropy bonus of a language model, which rewards it for keeping its next-token distribution wide."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Estimates of the KL divergence from the reference model, from the sampled tokens alone."""
+"""The KL term of a language model, which keeps it near the reference model.
+
+Trainers estimate the divergence from the sampled tokens alone. Their estimators (k1, k2, k3 or the absolute log-ratio)
+have different gradients, so the oracle uses the one that the recipe names.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The critic's loss: PPO's clipped squared error between its values and the returns."""
+"""The critic's loss: PPO's clipped squared error between its values and the returns.
+
+A critic is trained only under GAE. `objective.critic` and `launch.gradient` compare its gradient with this loss's.
+"""
 
 from __future__ import annotations
 
