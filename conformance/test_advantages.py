@@ -1,4 +1,9 @@
-"""The laws of the `advantages` contract, in which a trainer turns rewards into group-relative advantages."""
+"""The laws of the `advantages` contract, in which a trainer turns rewards into group-relative advantages.
+
+A group is the samples of one prompt, and each sample's advantage says how far its reward lies from theirs. Every
+gradient is scaled by these numbers, and a wrong one raises no error. The laws compare them with the oracle's, also for
+reordered rows, unequal groups and missing rewards.
+"""
 
 import math
 from collections.abc import Sequence
@@ -48,10 +53,10 @@ def _advantages_and_slack(groups: list[list[float]], declared: Declared) -> tupl
             oracle.as_declared(formula, group, batch, policy) if formula else oracle.advantages(group, batch, policy)
         )
         if formula and len(set(group)) > 1:
-            # What a declared formula divides by shows in how far it spreads the rewards.
+            # A user's formula does not say what it divides by, so that is inferred from the range of its results.
             divisor = (max(group) - min(group)) / (max(values) - min(values)) if len(set(values)) > 1 else math.inf
         uses_batch = policy.std_scope == "batch" or (formula and formula.takes("rollout"))
-        # Rounding the rewards moves the numerator by this many roundings of an advantage of 1, and the std likewise.
+        # Dividing by a small std magnifies the rounding of the rewards by this factor, in the numerator and in the std.
         amplification = max(map(abs, batch if uses_batch else group)) / divisor
         divides = policy.std != "none" or bool(formula)
         exact += values
@@ -80,7 +85,10 @@ def _depends_on_the_batch(declared: Declared) -> str | None:
 
 
 def _rewards_equal_groups(declared: Declared) -> str | None:
-    """Rules a law out if a declared formula rewards equal groups. If the formula raises, the law reports that."""
+    """Rules a law out if the user's formula gives an advantage to a group whose rewards are all equal.
+
+    A formula that raises rules nothing out, so that the law runs and reports the error.
+    """
     with suppress(BadFormula):
         formula = declared.objective_file.advantages
         group = [0.75] * 4

@@ -1,6 +1,9 @@
 """The laws of the `conditioning` contract, in which a trainer batches text embeddings for a diffusion model.
 
-Collating pads the texts of several samples to one length. Expanding is a cheaper path that repeats one sample's text.
+A sample's prediction must not depend on which samples share its micro-batch, or training scores another velocity than
+sampling used. The laws check the tensors that the trainer builds, and compare each row's output with that of the sample
+run alone. A trainer may have two paths: collating pads the texts of several samples to one length, and expanding is a
+cheaper path that repeats one sample's text.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """The laws of the `flatten` contract, in which a trainer turns diffusion rollouts into train pairs.
 
-A pair is one denoising step of one sample, with all that the loss needs for it.
+A pair is one denoising step of one sample, with all that the loss needs for it. A field that is taken from another step
+or sample still has the right shape, so training would go on without an error. The probe therefore encodes the sample
+and the step in the values themselves, and the laws read them back.
 """
 
 from __future__ import annotations

@@ -1,4 +1,11 @@
-"""The laws of the `gradient` contract, which run a diffusion trainer's own training loop on a tiny model."""
+"""The laws of the `gradient` contract, which run a diffusion trainer's own training loop on a tiny model.
+
+Each step of the data path can be right alone while the loop joins them wrongly, as by dividing by the wrong count. The
+gradient is therefore recorded at each optimizer step, and compared with the oracle's. Several laws make that same
+comparison on different cases, so that the id of a failing law points to the feature at fault.
+
+In a trial's answer, `asked` is the run with the case's own settings, and `whole` has each step in one micro-batch.
+"""
 
 from trainconform.conformance.judging import drops
 from trainconform.conformance.judging.expected import closest

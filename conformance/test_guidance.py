@@ -1,6 +1,8 @@
 """The laws of the `guidance` contract, in which a trainer combines the outputs for a positive and a negative text.
 
-A joint batch runs both sides in one forward, and split guidance runs them in two.
+This is classifier-free guidance, and the two texts are the prompt and the negative prompt, also called its two sides.
+Training must combine them as sampling did, or it optimises another policy than the one that samples. A joint batch runs
+both sides in one forward, and split guidance runs them in two.
 """
 
 from __future__ import annotations

@@ -1,6 +1,10 @@
 """The laws of the `launch` contract, which run the user's own job, with its options, shrunk to fit a laptop.
 
-Most laws have one body for language jobs and one for diffusion jobs, in `launch/language/` and `launch/diffusion/`.
+The other contracts call single functions of a trainer, and cannot see a fault in how a job wires them together, such as
+an option that is never read. These laws judge the recordings of whole runs.
+
+Most have one body for language jobs, whose recording is a `JobSeen`, and one for diffusion jobs, whose recording is a
+`LaunchSeen`. The bodies are in `launch/language/` and `launch/diffusion/`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The laws of the `objective` contract, which judge a language model's gradients from the rewards up."""
+"""The laws of the `objective` contract, which judge a language model's gradients from the rewards up.
+
+The trainer is given completions with rewards, and must itself compute the advantages, the old log-probs and the loss.
+Most laws make the same comparison with the oracle's gradient, each on cases that switch on one option, such as a KL
+term. The id of a failing law thus names the option at fault.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -21,10 +26,10 @@ _SINGLE_OPTION_LAWS = ("masked", "kl", "entropy", "corrections", "estimators", "
 
 
 def _batch(trial: Training) -> GenerationBatch:
-    """Returns what the oracle fixes for the batch, under the declared formulas that the trainer follows.
+    """Returns the oracle's advantages and other fixed values for the batch, under the user's formulas that apply.
 
-    A declared policy term stands for PPO, and declared advantages for GRPO's. The trainer's other surrogates and
-    estimators may share the changed code or not, so they pass with the declared formula or without it.
+    A declared policy term replaces PPO's, and declared advantages replace GRPO's. The trainer's other surrogates and
+    estimators may or may not share the changed code, so they pass either with the declared formula or without it.
     """
     objective_file = trial.declared.objective_file
     update = trial.answer

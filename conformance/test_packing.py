@@ -1,4 +1,11 @@
-"""The laws of the `packing` contract, in which samples of different lengths go to steps, ranks and micro-batches."""
+"""The laws of the `packing` contract, in which samples of different lengths go to steps, ranks and micro-batches.
+
+A bad plan hangs the job, runs it out of memory or wastes samples, often only on a rare batch. Many plans are right, so
+the laws check properties of the trainer's plan, and `reference/packing.py` says what it owes for each input.
+
+A rollout is one episode, and may have several samples. To align a step is to give it a number of micro-batches that
+divides evenly among the ranks, and into the groups of a virtual pipeline if there is one.
+"""
 
 import re
 from collections.abc import Sequence

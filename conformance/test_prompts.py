@@ -1,6 +1,8 @@
 """The laws of the `prompts` contract, which judge a K-repeat sampler.
 
-It gives each of W ranks a batch of B prompts, so that each prompt that is drawn comes k times in all.
+It gives each of W ranks a batch of B prompts, so that each prompt that is drawn comes k times in all. Those k samples
+form the group within which GRPO compares rewards, so a group of another size, or one that is split against the declared
+policy, skews the advantages.
 """
 
 from collections import Counter
@@ -48,7 +50,7 @@ def _picture(trial: Drawing, draws: Draws) -> list[Layout]:
 
 
 def _violation(trial: Drawing, kind: str, summary: str, expected: object, got: object, evidence: object) -> Violation:
-    """The `evidence` leaves out which prompts were drawn, since that changes with the way of shuffling them."""
+    """Builds a violation. Keep the drawn prompts out of `evidence`, or a new way of shuffling would break pins."""
     figures = _picture(trial, trial.answer)
     return Violation(summary, kind=kind, expected=expected, got=got, evidence=evidence, figures=figures)
 

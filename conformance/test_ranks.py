@@ -1,4 +1,8 @@
-"""The laws of the `ranks` contract, which run a diffusion trainer's loop on several data-parallel ranks."""
+"""The laws of the `ranks` contract, which run a diffusion trainer's loop on several data-parallel ranks.
+
+They look for what one rank cannot show: ranks that wait for each other for ever, and a gradient that depends on the
+number of ranks. A referee tracks each rank's collectives, so a deadlock is named without waiting for a timeout.
+"""
 
 from collections import Counter
 from typing import Any

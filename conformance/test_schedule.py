@@ -1,4 +1,9 @@
-"""The laws of the `schedule` contract, in which a rank cuts its shard into optimizer steps and micro-batches."""
+"""The laws of the `schedule` contract, in which a rank cuts its shard into optimizer steps and micro-batches.
+
+A shard is one rank's share of the train pairs. A slip in these indices trains some pairs twice and others never, or
+gives the ranks different numbers of micro-batches, which hangs the job. This has nothing to do with the noise schedule,
+for which see `test_sigmas.py`.
+"""
 
 from trainconform.contract.cases.pairs import ScheduleCase, ShardedScheduleCase
 from trainconform.contract.policies import Schedule

@@ -1,4 +1,8 @@
-"""The laws of the `sde` contract, in which a trainer scores and samples one stochastic denoising step."""
+"""The laws of the `sde` contract, in which a trainer scores and samples one stochastic denoising step.
+
+The step draws the next latent from a Gaussian, whose formula is called the kernel. GRPO's ratio is made of that
+Gaussian's log-probs, so the laws require that scoring and sampling both follow the kernel that the trainer declares.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The laws of the `sigmas` contract, in which a trainer recovers the noise levels that its rollouts were sampled at."""
+"""The laws of the `sigmas` contract, in which a trainer recovers the noise levels that its rollouts were sampled at.
+
+A step's log-prob depends on its noise level σ and on the next one, σ′. With other values than the sampler's, the ratio
+is not 1 even before the first update. The payload, which carries the train pairs to the training loop, may store the
+sigmas or only the timesteps, and the laws try both.
+"""
 
 import math
 from functools import partial

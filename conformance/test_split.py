@@ -1,4 +1,9 @@
-"""The laws of the `split` contract, in which a trainer deals its train pairs to the data-parallel ranks."""
+"""The laws of the `split` contract, in which a trainer deals its train pairs to the data-parallel ranks.
+
+Each rank's share is called its shard. Unequal shards can hang the job, and overlapping ones train a pair twice. Correct
+trainers differ in their layout, which is which pairs go to which rank, and in what they do with a remainder, so the
+laws follow the declared policy on both.
+"""
 
 from itertools import chain
 

@@ -1,4 +1,9 @@
-"""The laws of the `tokens` contract, which judge what a language-model trainer divides its token losses by."""
+"""The laws of the `tokens` contract, which judge what a language-model trainer divides its token losses by.
+
+Sequences differ in length, so a mean within each micro-batch or rank weighs tokens otherwise than a mean over the whole
+step. The laws run the trainer's loop on a tiny model, with given advantages and under many splits, and compare its
+gradient with the oracle's. `test_objective.py` judges the rest of the loss.
+"""
 
 from trainconform.conformance.judging.expected import closest
 from trainconform.conformance.judging.sequences import ExpectedOfSequences, require_steps

@@ -1,6 +1,7 @@
 """Gives the expected gradients of a language model's actor and critic, from the rewards up.
 
-The `objective` laws use them. `sequences` says why they are assembled otherwise than for the `tokens` laws.
+The `objective` laws compare a trainer's gradients with these. `batch.py` supplies what is fixed before the first step,
+such as the advantages, and this file differentiates each step's losses on the weights that the trainer had then.
 """
 
 from __future__ import annotations
@@ -27,9 +28,9 @@ from trainconform.reference.objectives.tokens import value
 from trainconform.reference.token_weights import LossesByTerm, aggregation_of
 from trainconform.reports.figures import Figure
 
-# Trainers may clamp k3 at 10, before or after they multiply it by the ratio. This is a rounding below that.
+# Trainers may clamp k3 at 10, before or after they multiply it by the ratio. The margin allows for rounding.
 _K3_CLAMP = 9.999
-# Above this, the oracle's own fp32 run may have fallen on the other side of an edge, which is no measure of rounding.
+# Noise above this may mean that the oracle's own fp32 run has crossed an edge, which would inflate the tolerance.
 _USUAL_NOISE = 1e-5
 
 # The name of the critic's loss term. No term that a user declares can have this name.
@@ -41,7 +42,10 @@ _StepLosses = dict[tuple[str, int], "torch.Tensor"]
 
 
 class _ExpectedOfBatch(Expected):
-    """What is common to actor and critic. It follows the trainer in which sequences share a step and a micro-batch."""
+    """What the expected gradients of actor and critic have in common.
+
+    A trainer is free to choose which sequences share a step and a micro-batch, so that is taken from the recording.
+    """
 
     family: str
     """The tiny model that is trained."""
@@ -161,7 +165,8 @@ class _ExpectedOfBatch(Expected):
             )
             for name in dict.fromkeys(term for term, _ in losses if term not in (POLICY, _VALUE))
         ]
-        # On policy, k1 is itself a weighting of the sequences, so a term that explains all is named first.
+        # On policy, the KL estimator k1 has a gradient that looks like wrong weights on the sequences. The loss terms
+        # are therefore fitted alone first, and are blamed if they explain the whole error.
         fit_of_terms = blame.fit(gradient - sum(shares.values()), {}, {}, "sequence", other_terms)
         if fit_of_terms and fit_of_terms.explains and fit_of_terms.odd_terms:
             return fit_of_terms.describe(), []

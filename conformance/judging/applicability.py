@@ -1,4 +1,8 @@
-"""Builds the `unless` argument of a law that applies only under some declared policies."""
+"""Builds the `unless` argument of a law that applies only under some declared policies.
+
+Some laws make no sense for some correct trainers, as `split.layout` for one that declares any layout. Such a law is
+ruled out, and the report gives the reason.
+"""
 
 from collections.abc import Callable
 

@@ -1,7 +1,8 @@
 """Works out what is fixed for each token of a language model's generation batch before the first optimizer step.
 
-That is its old and reference log-prob, advantage, importance weight and value target. The oracle derives all of them
-from the rewards and the weights, and takes none from the trainer.
+A generation batch is all the completions that were sampled together, and may feed several steps. The fixed values are
+each token's old and reference log-prob, advantage, importance weight and value target. The oracle derives them from the
+rewards and the weights and takes none from the trainer, so that the `objective` laws see a mistake in any of them.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ class Term(NamedTuple):
 class Fit(NamedTuple):
     weights: Weights
     odd_terms: dict[str, float]
-    """The weight of each term that has a wrong one."""
+    """The fitted weight of each loss term whose weight is not the right one."""
 
     @property
     def explains(self) -> bool:

@@ -1,6 +1,8 @@
 """Parses a trainer's warnings, to tell whether they announce that samples are dropped, and how many.
 
-A trainer may drop samples if it says so, but a warning excuses only as much as it announces.
+A trainer may drop samples that do not divide among its ranks or steps, but laws such as `split.announces-drop` require
+that it says so. Trainers word that freely, so the patterns here accept many phrasings. They must also reject warnings
+about other things, such as a skipped checkpoint, which would otherwise excuse a silent drop.
 """
 
 import re

@@ -1,6 +1,8 @@
-"""Defines `Expected`, the gradient that the oracle expects of one optimizer step, and holds a trainer's against it.
+"""Defines `Expected`, the gradient that the oracle expects of one optimizer step, and compares a trainer's with it.
 
-Its subclasses assemble that gradient: `pairs` for diffusion, and `sequences` and `actor_critic` for language models.
+The laws that compare gradient vectors share this, so that all of them check every rank, and word and pin a mismatch
+alike. Subclasses assemble the gradient: `pairs.py` for diffusion, and `sequences.py` and `actor_critic.py` for language
+models.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Gives the expected gradient of each step of a diffusion training loop, where the case supplies the advantages."""
+"""Gives the expected gradient of each step of a diffusion training loop, where the case supplies the advantages.
+
+The `gradient`, `guidance` and `ranks` laws compare a trainer's gradients with these. Their many cases reuse the same
+few pairs, so each pair's gradient is computed alone and cached. `pairs.py` has the part that launches share.
+"""
 
 from __future__ import annotations
 

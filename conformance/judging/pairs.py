@@ -1,9 +1,11 @@
 """Assembles the expected gradient of a diffusion GRPO step, which is that of the mean of its pairs' losses.
 
-What holds for every such step is here: which side of a clip's edge a pair is on, and how a wrong gradient is blamed.
-A training loop (`loop_pairs`) and a launch (`launch.diffusion.pair_gradient`) differ in how the sum is computed, and in
-their tolerances. Loop cases share their pairs, so each pair's gradient is cached. A launch has many pairs and sees each
-once, so they go through the model in batches.
+Two things hold for every such step, and are done here. A pair within rounding of a clip's edge may lawfully be clipped
+or not, so the oracle takes the trainer's side, or a correct trainer would fail by chance. A wrong gradient is explained
+by fitting a weight to each pair.
+
+Subclasses compute the sum and set the tolerance: `loop_pairs.py` for a training loop that a probe calls, and
+`launch/diffusion/pair_gradient.py` for a whole job.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Judges single rows of a diffusion micro-batch: each must hold its own text, and give what it gives alone."""
+"""Judges single rows of a diffusion micro-batch: each must hold its own text, and give what it gives alone.
+
+A row is one entry of the batch that the model is given. The `conditioning` and `guidance` laws use these checks to find
+padding or another sample's text leaking into a row, which changes its prediction without any error.
+"""
 
 from __future__ import annotations
 
@@ -89,7 +93,10 @@ def _velocity_alone(family: str, model: Model, row: _ModelInput) -> torch.Tensor
 def compare_alone(
     seen: Observation[Rollout], forward: Forward, row: int, against: torch.Tensor | None = None
 ) -> tolerance.Comparison:
-    """Compares one row's output with the oracle's for that latent, time and text alone, or else with `against`."""
+    """Compares one row's output with the oracle's for that latent, time and text alone, or else with `against`.
+
+    If `against` is given, the oracle's output only sets the tolerance.
+    """
     family = diffusion(seen.recipe.family)
     text = samples_in(seen, forward)[row].positive
     latent = family.latents_in(forward.inputs)[row]

@@ -1,8 +1,10 @@
 """Allows for tokens at which the gradient jumps, as at a clip's edge, where either side is right.
 
-Such a token excuses only its own term. That term's slope may lie anywhere between the two sides, so the trainer's
-gradient may differ from the oracle's along that token's own gradient, by that much, and in no other direction.
-Diffusion pairs are instead each put on one side (see `pairs`), which needs a search that tokens are too many for.
+Without this, the `objective` laws would fail a correct trainer whenever rounding clips a token that the oracle does
+not. Such a token excuses little: the slope of its loss may lie anywhere between those of the two sides. The trainer's
+gradient may differ from the oracle's by that much along the token's own gradient, and in no other direction.
+
+`pairs.py` instead picks one side for each diffusion pair, but tokens are too many for that search.
 """
 
 from __future__ import annotations

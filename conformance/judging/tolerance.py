@@ -1,7 +1,8 @@
 """Compares a trainer's numbers with the oracle's, to a tolerance that is calibrated on each case.
 
-The oracle runs twice: `exact` is its result in fp64, and `rounded` its result in the trainer's dtype. Their distance is
-the noise that rounding alone makes, and the tolerance is a multiple of that.
+No fixed tolerance would suit every model and dtype: it would either fail correct trainers or miss small faults. The
+oracle therefore runs twice: `exact` is its result in fp64, and `rounded` its result in the trainer's dtype. Their
+distance is the noise that rounding alone makes, and the tolerance is a multiple of that.
 """
 
 from __future__ import annotations

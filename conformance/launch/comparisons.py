@@ -1,4 +1,8 @@
-"""Judges `launch.layout` and `launch.unchanged`, by turning a comparison of two runs into a violation or a remark."""
+"""Judges `launch.layout` and `launch.unchanged`, by turning a comparison of two runs into a violation or a remark.
+
+Both laws compare the job with itself, so they need no oracle and hold for any loss. The other run has another layout
+(micro-batch size or number of ranks), or is of another commit. `fixtures/comparisons/` finds the first difference.
+"""
 
 from __future__ import annotations
 

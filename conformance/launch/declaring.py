@@ -1,4 +1,8 @@
-"""Words the advice that `launch.gradient` gives on declaring a formula, and the names of formulas in its messages."""
+"""Words the advice that `launch.gradient` gives on declaring a formula, and the names of formulas in its messages.
+
+A job whose gradient is not the oracle's may have changed its loss on purpose. The failure therefore tells the user how
+to give the oracle that loss, in the same words for diffusion and for language jobs.
+"""
 
 from trainconform.contract.formulas import Formula
 from trainconform.contract.objective_file import ObjectiveFile

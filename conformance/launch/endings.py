@@ -1,6 +1,7 @@
 """Builds the violations for a job that dies or hangs, whether it trains a diffusion or a language model.
 
-Each has the run's `progress` in its evidence, so that a pinned crash does not cover an earlier one.
+They are what `launch.runs` and `launch.same-collectives` report. Each has the run's `progress` in its evidence, so that
+a crash which the user has pinned as known does not excuse one that comes earlier in the run.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Judges `launch.own-laws`, by calling each law that the user has written on the recorded training."""
+"""Judges `launch.own-laws`, by calling each law that the user has written on the recorded training.
+
+A team may rely on something that no built-in law checks, and can assert it in a function under `@law`. Only a failed
+assertion counts against the job. A law that breaks in any other way is reported as an error in that law.
+"""
 
 from __future__ import annotations
 

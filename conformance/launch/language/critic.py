@@ -1,4 +1,8 @@
-"""Holds the gradient at a value model's outputs against that of the oracle's value loss, for `launch.gradient`."""
+"""Judges the critic (the value model) of a job that uses GAE, as a part of `launch.gradient`.
+
+A critic that learns the wrong targets biases every later advantage, and the actor's gradient does not show that. The
+gradient that was recorded at the critic's values is therefore compared with that of the oracle's value loss.
+"""
 
 from __future__ import annotations
 

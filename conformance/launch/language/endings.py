@@ -1,4 +1,7 @@
-"""Judges `launch.runs` and `launch.same-collectives`: a language job runs to its end, and no rank waits for ever."""
+"""Judges `launch.runs` and `launch.same-collectives`: a language job runs to its end, and no rank waits for ever.
+
+Most other launch laws can judge only a run that has finished, so a crash or a hang is reported here, with its line.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Judges `launch.gradient` for a language job: each token has the weight that the job's options ask for.
 
-The other gradient laws compare vectors over the parameters. Here each token's weight has been read off the recorded
-gradient, so a fault is located at a token without any fit over samples.
+This is the law that notices a wrong advantage, clip, KL term or divisor. Each token's weight has been read off the
+recorded gradient, so a fault can be shown at a single token. The options may leave some choices open, such as the
+group's baseline, so the job passes if any objective that they allow (a lawful one) gives its weights.
 """
 
 from __future__ import annotations
@@ -32,7 +33,11 @@ _PARAMETER_TOLERANCE = 2e-3
 
 
 def _possible_scales(run: JobRun) -> Iterator[list[float]]:
-    """Yields each guess at what the job multiplies the mean of its ranks' passes by in each step, clipping aside."""
+    """Yields guesses at the factor that the job puts on each step's gradient after its backward passes.
+
+    Tokens' weights are read from the mean over the ranks, which a job may yet sum or rescale. Norm clipping is not
+    meant to be part of this factor, since `launch.update` judges it.
+    """
     gains = [update.gain(step) or 1.0 for step in run.steps]
     reductions = update.reductions(run)
     # A gain that is the same in every step is not the work of clipping.
@@ -92,7 +97,10 @@ def _require_a_lawful_objective(seen: JobSeen, run: JobRun) -> tuple[TokenObject
 
 
 def _require_no_other_terms(seen: JobSeen, step: Step) -> None:
-    """A term that does not pass through the tokens, such as a penalty on the weights, shows only at the parameters."""
+    """Requires that the tokens' weights explain the whole gradient of the parameters.
+
+    A loss term that does not pass through the tokens, such as a penalty on the parameters, shows only here.
+    """
     got, right = vectors(update.sum_of_passes(step), step.replayed_gradient)
     if (error := distance(got, right)) > _PARAMETER_TOLERANCE:
         _skip_if_options_are_unknown(seen)

@@ -1,4 +1,9 @@
-"""Explains a step of a language job whose token weights are not those of its objective, and advises what to declare."""
+"""Explains a step of a language job whose token weights are not those of its objective, and advises what to declare.
+
+A bare mismatch would not tell the user of `launch.gradient` what to fix. This file looks for a simple cause, such as
+one factor on every weight, and names the token that is furthest off. As the change may be meant, it also looks for a
+setting under which the job would pass.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,7 @@ from trainconform.fixtures.sweeps.trial import Violation
 _EXPLAINED = 1e-4
 # The policies that are tried on a job that fails, with the value that would be declared.
 _DECLARABLE = (("objective.gspo_aggregation", "sequence-mean"),)
-# A known library's options say all of these. For another trainer they are declared.
+# These are tried too if the job uses no known library, whose options would have settled them.
 _DECLARABLE_WITHOUT_A_LIBRARY = (
     ("advantages.std", "population"),
     ("advantages.std", "none"),
@@ -53,7 +58,10 @@ def _odd_terms(weights: StepWeights) -> str:
 
 
 def _odd_clause(seen: JobSeen, step: Step, asked: str) -> str:
-    """Returns a clause of what the job was seen to train that `asked` lacks, and that bears on this step."""
+    """Returns a clause in the description of what the job was seen to train that may explain this step's mismatch.
+
+    `asked` describes what the options ask for, so a clause that it has too is no suspect.
+    """
     unremarkable = {*sentences.clauses(asked), sentences.ON_POLICY, *sentences.UNKNOWN}
     is_on_policy = all(map(step.is_on_policy, step.trained))
     for clause in sentences.clauses(seen.objective):

@@ -1,4 +1,8 @@
-"""Judges `launch.groups` for a language job: each prompt gets its turn, and a whole group of samples that differ."""
+"""Judges `launch.groups` for a language job: each prompt gets its turn, and a whole group of samples that differ.
+
+GRPO learns only from the differences within a group, so samples that share a random state teach nothing. The suite
+chooses the sampled tokens itself, and so compares the random states of the requests and not the completions.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """Judges `launch.on-policy` for a language job: a sample gives in the trainer's forwards what it gives alone.
 
-Padding, masks, positions, images, the temperature and dropout can each make it give something else.
+Padding, masks, positions, images, the temperature and dropout can each make it give something else. The job then trains
+on other log-probs than those of the policy that drew the sample. Each row's hidden states are compared with those of
+its sample alone, and where they differ, the forward's inputs are searched for the cause.
 """
 
 from __future__ import annotations
@@ -87,7 +89,11 @@ def _require_outputs_alone(run: JobRun, row: Row, *, is_trained: bool) -> None:
 
 
 def _require_the_samplers_temperature(run: JobRun) -> None:
-    """At another temperature each token's gradient gains a part along the entropy's, in proportion to its weight."""
+    """Requires that the trainer divides its logits by the sampler's temperature, which hidden states cannot show.
+
+    At another temperature, each token's gradient gains a part along that of the entropy, in proportion to the token's
+    weight. A real entropy bonus is not proportional to the weights.
+    """
     first_step = run.steps[0].trained
     if not (run.is_exact and first_step):
         return

@@ -1,4 +1,8 @@
-"""Judges `launch.options` for a language job: what the options say reaches the sampler and the optimizer."""
+"""Judges `launch.options` for a language job: what the options say reaches the sampler and the optimizer.
+
+An option that is parsed and never used raises no error, and the job trains another recipe than its script states. Each
+value is therefore compared with the one that was recorded where it takes effect.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Judges `launch.prompt`: each request is the chat template of its conversation, and each turn extends the last."""
+"""Judges `launch.prompt`: each request is the chat template of its conversation, and each turn extends the last.
+
+A request is one call of the sampler. If its tokens lack the generation prompt or have a special token twice, the model
+is trained on prompts that it never meets when it is served. This file also traces a prompt back to its row of the data
+set, for the laws on groups and rewards.
+"""
 
 from __future__ import annotations
 

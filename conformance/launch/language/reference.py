@@ -1,6 +1,8 @@
 """Judges `launch.reference`: a language job's KL term is measured against the model that the job began with.
 
-The forwards without a gradient show that. Each has been matched with the weights that explain its outputs.
+A reference model that shares its weights with the policy moves along with it, and the KL term then holds nothing back.
+Reference log-probs come from forwards without a gradient. The suite has rerun each of those to learn which model gives
+its outputs (`Row.computed_on`), and this file judges the result.
 """
 
 from __future__ import annotations

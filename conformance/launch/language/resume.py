@@ -1,6 +1,9 @@
 """Judges `launch.resume` for a language job, by comparing its steps with those of the run that did not stop.
 
-Throughout, `step` is one of the resumed run, and `right` is the same step of the run that did not stop.
+A checkpoint that lacks the optimizer's state or the place in the data still loads, and the job silently trains
+otherwise after each restart. The first thing in which two steps differ tells which state was lost.
+
+Throughout, `step` is a step of the resumed run, and `right` is the same step of the run that did not stop.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Judges `launch.rewards` for a language job: each reward is computed for its own sample, and moves that sample."""
+"""Judges `launch.rewards` for a language job: each reward is computed for its own sample, and moves that sample.
+
+Rewards travel in lists beside the samples, so reordering one list rewards a sample for another's answer. The law checks
+the arguments of each reward function, and then that clearly better samples are pushed up and clearly worse ones down.
+To push a sample up is to give its tokens a positive weight. Only that sign counts, so the loss need not be known.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,8 @@ from trainconform.fixtures.sweeps.trial import Remark, Violation
 # A reward that lies this many standard deviations from its group's mean is clearly better or worse. No baseline that
 # trainers use lies so far from the mean.
 _CLEARLY = 0.7
-# The least pushes the wrong way that count, without a KL term and with one, as shares of the step's usual weight.
+# A push in the wrong direction counts only above this share of the step's mean absolute weight. The second, larger
+# share applies where a KL term may be pushing too.
 _NO_WEIGHT, _CLEAR_PUSH = 0.03, 0.3
 
 

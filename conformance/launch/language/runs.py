@@ -1,6 +1,7 @@
 """Iterates over a language job's runs, and adds to each violation the run in which it happened.
 
-It also has the small questions about a job that several laws ask.
+A launch is run several times, in different dtypes and on different numbers of ranks, and a fault may show in only one
+of those runs. This file also has the small questions about a job that several laws ask.
 """
 
 from __future__ import annotations

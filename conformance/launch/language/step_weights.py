@@ -1,4 +1,8 @@
-"""Sets the weights that a job gave its tokens in each step beside those that an objective gives them."""
+"""Sets the weights that a job gave its tokens in each step beside those that an objective gives them.
+
+`launch.gradient` tries several objectives on one run, and its blame tries further ones. This file decides for both
+whether a step matches an objective: token by token in fp32, and only roughly in a narrow dtype such as bf16.
+"""
 
 from __future__ import annotations
 

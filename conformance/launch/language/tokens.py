@@ -1,4 +1,9 @@
-"""Judges `launch.same-tokens`: the gradient falls on the tokens that were sampled, on all of them, and on no others."""
+"""Judges `launch.same-tokens`: the gradient falls on the tokens that were sampled, on all of them, and on no others.
+
+A loss mask that is off by one, or made from the pad id, trains on the prompt or never on the end token, and the loss
+still looks normal. The law therefore looks at where the recorded gradient is, and not at any mask. It excuses tokens
+whose weight may rightly be 0, as when their sample has no advantage.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +24,11 @@ from trainconform.fixtures.jobs.language.expected import importance_range, masks
 from trainconform.fixtures.jobs.language.painting import painted
 from trainconform.fixtures.sweeps.trial import Remark, Violation
 
-# A gradient that raises a neighbouring token's probability has next to nothing in common with the right one.
+# The share of a sample's gradient that its own tokens may leave unexplained. Shifted labels leave nearly all of it.
 _MOST_UNEXPLAINED = 0.6
-# Below this share of the largest weight lies the rounding of a term that is zero, as KL is in the first step.
+# A weight below this share of the largest counts as none, since a term that is zero, like KL at first, leaves rounding.
 _NO_WEIGHT = 1e-4
-# Under a smaller importance weight, a token's weight may pass for none.
+# A token whose importance weight is below this may rightly seem to get no gradient.
 _LEAST_IMPORTANCE = 0.01
 # In bf16, honest rounding moves a ratio across a narrower clip than this.
 _WIDE_CLIP = 0.1

@@ -1,4 +1,8 @@
-"""Judges `launch.trains-once` for a language job: each sample is trained on as often as the options say."""
+"""Judges `launch.trains-once` for a language job: each sample is trained on as often as the options say.
+
+A wrong slice or shard drops samples that were paid for, or counts some twice, without any error. The law counts the
+backward passes that each sample was in, and checks the number and the size of the optimizer steps.
+"""
 
 from __future__ import annotations
 

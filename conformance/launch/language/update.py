@@ -1,6 +1,8 @@
 """Judges `launch.update` for a language job, which covers all that follows the backward passes.
 
-A step takes their sum, alike on all ranks and clipped as asked, and applies it by Adam at its schedule's rate.
+Each backward pass can be right and the step still wrong, as when the gradient is not cleared or not reduced over the
+ranks. A step must take the sum of its passes, alike on all ranks and clipped as asked, and apply it by Adam at its
+schedule's rate. None of that depends on the job's loss.
 """
 
 from __future__ import annotations
@@ -108,7 +110,7 @@ def _require_the_norm_limit(run: JobRun, step: Step) -> None:
 def _require_every_weight(step: Step) -> None:
     """Requires that each weight on which the loss depends is in the optimizer, and has a gradient there."""
     before = step.ranks[0].before
-    # A forward on other inputs, such as one without its images, is another law's to name.
+    # A forward on wrong inputs, as without its images, may leave weights unused. `launch.on-policy` reports that.
     if not all(
         is_rounding(row.error, "fp32") for trained in step.trained for row in trained.rows if row.error is not None
     ):
@@ -161,7 +163,7 @@ def _require_adam(run: JobRun) -> None:
         _, before, after = step.ranks[0]
         rates_and_decays = [(float(group["lr"]), group.get("weight_decay", 0)) for group in before.groups]
         for name in sorted(before.held & before.gradients.keys() & after.weights.keys()):
-            # A large tensor is recorded in a folded form, which Adam's elementwise update cannot be followed on.
+            # A large matrix is recorded as sums of its rows, from which Adam's elementwise update cannot be computed.
             if name not in whole or is_folded(whole[name].shape):
                 continue
             weight, moved = before.weights[name].values.double(), after.weights[name].values.double()

@@ -1,4 +1,9 @@
-"""Judges `launch.weight-sync` for a language job: each sample is drawn from the trainer's weights of that moment."""
+"""Judges `launch.weight-sync` for a language job: each sample is drawn from the trainer's weights of that moment.
+
+An inference engine has its own copy of the weights. If that copy is not kept up to date, the job samples from an old
+policy, and its reward stays flat without any error. The law compares the engine's hidden states and weights with the
+trainer's, and checks that its prefix cache does not outlive a sync.
+"""
 
 from __future__ import annotations
 
