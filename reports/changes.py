@@ -1,4 +1,8 @@
-"""Compares two reports, and lists which laws broke, were mended or are no longer checked, for `trainconform diff`."""
+"""Compares two reports, and lists which laws broke, were mended or are no longer checked, for `trainconform diff`.
+
+A verdict alone hides some regressions: a trainer that stops claiming a contract stays green. `runner/output.py` also
+asks this module whether a new report may replace an old one without losing a failure.
+"""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
@@ -33,6 +37,7 @@ def _severity(check: Check | None) -> int | None:
 
 
 def _kind_of_change(old: Check | None, new: Check | None) -> Kind | None:
+    """Returns how one check changed between the reports, or None if there is nothing to tell."""
     before, after = _severity(old), _severity(new)
     # `launch.unchanged` does not apply to a run without --against, which says nothing of the trainer.
     if new is None or new.outcome == "not-selected" or (new.id, new.outcome) == (law_ids.UNCHANGED, "not-applicable"):
@@ -92,7 +97,8 @@ def changes(old: Report, new: Report) -> list[Change]:
 def failures_left_open(old: Report, new: Report) -> list[str]:
     """Returns the failures of `old` that would be lost if `new` replaced it.
 
-    `new` answers a failure if it is about the same trainer, and either fails it too or passes it after a change.
+    A failure is not lost if `new` is about the same trainer, and either has that failure too or passes the law after a
+    change to the code or the policies. A pass without such a change may only mean that other cases were tried.
     """
     is_same_trainer = (old.trainer.name, old.trainer.source) == (new.trainer.name, new.trainer.source)
     has_other_code = (old.trainer.code_hash, old.adapter.hash) != (new.trainer.code_hash, new.adapter.hash)

@@ -1,4 +1,10 @@
-"""The data behind the pictures in a report. A law attaches these to a failure, and the HTML template draws them."""
+"""Defines the data behind the pictures in a report.
+
+Some faults are easier to see than to describe, such as a sample that is in two micro-batches (`Layout`), padding that
+the model attends to (`Masks`), or ranks that wait in different collectives (`Collectives`). A law attaches such a
+figure to its failure, and the HTML template draws it. Figures are stored as data in `report.json`, so that a merged
+report can draw them again.
+"""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,8 @@
-"""Renders a report for GitHub Actions: a job summary in Markdown, and annotations as workflow commands."""
+"""Renders a report for GitHub Actions: a job summary in Markdown, and annotations as workflow commands.
+
+The generated workflow prints both with `trainconform report --format`, so that the author of a pull request sees each
+failure at its line of the diff without downloading the report.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -57,6 +61,7 @@ def _command(level: str, title: str, message: str, where: Place | None = None, l
 
 
 def _lines_that_never_ran(changes: Since, *, strict: bool) -> Iterator[str]:
+    """Yields an annotation for each range of changed lines that no law saw run."""
     level_in_package = "error" if strict else "warning"
     for changed in changes.files:
         level = level_in_package if changed.in_package else "notice"
@@ -66,7 +71,10 @@ def _lines_that_never_ran(changes: Since, *, strict: bool) -> Iterator[str]:
 
 
 def _place_to_annotate(check: Check, changes: Since | None) -> Place | None:
-    """Prefers the nearest changed line that ran to an unchanged one, which a pull request may not show."""
+    """Returns the line at which GitHub is to show a failure.
+
+    A pull request may not show an unchanged line, so for a new failure the nearest changed line that ran is preferred.
+    """
     if not check.failure:
         return None
     where = check.failure.where
@@ -78,7 +86,10 @@ def _place_to_annotate(check: Check, changes: Since | None) -> Place | None:
 
 
 def _is_a_warning_about_unchanged_code(check: Check, changes: Since | None) -> bool:
-    """Such a warning would be repeated on every pull request, so it stays in the summary and the report alone."""
+    """Returns whether a check only warns, about a file that this change leaves alone.
+
+    Such a warning would be repeated on every pull request, so it gets no annotation. The summary still lists it.
+    """
     if check.outcome != "warned" or not (changes and changes.is_compared and check.failure and check.failure.where):
         return False
     return not any(changed.file == check.failure.where.file for changed in changes.files)

@@ -1,4 +1,7 @@
-"""Renders `report.html`, a single file that needs no network and runs no script."""
+"""Renders `report.html`, which shows every failure in full, with the figures that a terminal cannot draw.
+
+It is a single file that needs no network and runs no script, so that it can be opened straight from a CI artifact.
+"""
 
 import math
 from functools import partial

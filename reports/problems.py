@@ -41,7 +41,8 @@ def _explains(cause: Check, check: Check) -> bool:
     """
     if not (cause.failure and check.failure) or cause.device not in (check.device, "cpu"):
         return False
-    # Between a law and its special case, the smallest failing case decides which is the root.
+    # A law and a narrower law about its special case may both be broken. The narrower law is then the root only if
+    # the general law's smallest failing case is such a special case.
     follows = check.failure.narrower == cause.id or (
         cause.id in check.presupposes and cause.failure.narrower != check.id
     )
@@ -75,7 +76,7 @@ def _names_of(checks: list[Check]) -> str:
 
 
 def _launch_errors(report: Report) -> list[Obstacle]:
-    """Returns one for each reason why launches gave no answer, unless a commit's trailer has accepted that."""
+    """Returns an obstacle for each reason why launches gave no answer, unless a trailer has accepted that reason."""
     checks = [check for check in report.checks if check.contract == "launch"]
     accepted = [check.message for check in checks if check.excuse == "accepted"]
     errors = [check.message for check in checks if check.outcome == "error"]

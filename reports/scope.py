@@ -57,6 +57,7 @@ def claimed_contracts(report: Report) -> dict[str, list[Check]]:
 
 
 def data_path(report: Report) -> list[ContractState]:
+    """Returns the state of each claimed contract, in the order in which training data passes through them."""
     return [_state_of(contract, checks, report) for contract, checks in claimed_contracts(report).items()]
 
 
@@ -101,13 +102,13 @@ def _changes(report: Report) -> Iterator[str]:
 
 
 def gaps(report: Report) -> dict[str, list[str]]:
-    """Returns what the verdict does not cover, by kind."""
+    """Returns what the verdict does not cover. Each key is the heading under which a report lists those names."""
     overrides = [override for launch in report.launches for override in launch.overridden.items()]
     other_scripts = [launch.name for launch in report.launches if launch.outcome == "not-selected"]
     kinds: dict[str, Iterable[str]] = {
         "fails --strict": not_covered(report) if report.strict else (),
         "launches": _launches(report),
-        # A command from the trainer's documents is long, so the files come first.
+        # Only the first few names may be shown, so scripts go before the long commands from the trainer's documents.
         "other scripts": sorted(other_scripts, key=lambda name: " " in name),
         "judged in part": (launch.name for launch in report.launches if launch.not_covered),
         "run only": (launch.part for launch in report.launches if launch.part),

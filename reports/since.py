@@ -1,6 +1,8 @@
-"""The part of a report that says which changed lines ran on the way to a result that a law judged, for --since.
+"""Defines the part of a report that says which changed lines ran, under --since or --against.
 
-That a line ran does not show that a law would notice its faults.
+A pass says nothing about new code that no law has run, so the report lists those lines. A line counts as having run
+only on the way to a result that a law judged. Even that does not show that a law would notice a fault in it.
+`runner/since/` fills in these records.
 """
 
 from typing import Literal, NamedTuple

@@ -1,4 +1,8 @@
-"""The short answers with which every report begins and ends: may I merge, and what do I do next?"""
+"""Words the short answers with which every report begins and ends: may I merge, and what do I do next?
+
+Many readers see only these lines, so "you may merge" comes with any reservation, such as a gradient that was not
+judged.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -20,6 +24,7 @@ _NOUNS = {
 
 
 def _count_problems(report: Report) -> Counter[str]:
+    """Counts problems by their key in `_NOUNS`. A fault counts once, however many laws it breaks."""
     counts = Counter(wording.label(fault.root) for fault in faults(report))
     counts["error"] += sum(obstacle.outcome == "error" for obstacle in obstacles(report))
     counts["failed" if report.strict else "warned"] += sum(is_warning for _, is_warning in wording.scenarios(report))
@@ -27,6 +32,7 @@ def _count_problems(report: Report) -> Counter[str]:
 
 
 def _unjudged_gradients(report: Report) -> str:
+    """Returns a clause that says which gradients were not judged, or "" if there is no need for one."""
     if unjudged := sum(launch.has_an_unjudged_gradient for launch in report.launches):
         return f"the gradient of {wording.plural(unjudged, 'launch', 'launches')} was not judged"
     is_any_judged = any(check.cases and check.id.startswith(_LAWS_OF_THE_GRADIENT) for check in report.checks)

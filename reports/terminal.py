@@ -1,4 +1,8 @@
-"""Prints a run's progress and its result: whether you may merge, what is wrong and where, and what to do next."""
+"""Prints a run's progress and its result: whether you may merge, what is wrong and where, and what to do next.
+
+A pass is kept to a few lines, and only the faults that block a merge are told in detail, so that those stand out in a
+CI log. --verbose and `report.html` have the rest.
+"""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator

@@ -23,10 +23,10 @@ OUTCOME_WORDS = {
     "not-selected": "not selected",
 }
 _MOST_FILES_NAMED = 8
-# These rows of a failure explain the law, and are not needed to find the fault.
+# The rows with these headings are not needed to find the fault, so a failure that is told briefly leaves them out.
 _BACKGROUND = ("law", "cost", "declared", "also")
-# A launch law has many causes, and its message names the one that was seen.
-# Another launch may break the same law by another fault, which its `also` names.
+# For a launch law, "usual cause" is background too, since the failure's message names the cause that was seen. "also"
+# is not, since it may tell of a different fault in another launch.
 _BACKGROUND_OF_A_LAUNCH = ("law", "cost", "in modes", "usual cause")
 _MORE_OF_THIS_LAUNCH = "also", "further failures of this launch, which --verbose lists"
 THE_GRADIENT = "the gradient"
@@ -35,6 +35,7 @@ FAULT_MARKS = {"repeated": "×", "split": "÷", "invalid": "?", "over-cap": "!"}
 
 
 def label(check: Check) -> str:
+    """Returns the word that a report shows for a check: "inherited" or "accepted" if it is, or else its outcome."""
     return check.excuse or check.outcome
 
 
@@ -114,7 +115,8 @@ def details(check: Check) -> Iterator[tuple[str, str]]:
             ("would hold with", witness.would_hold),
             ("law", check.statement),
             ("cost", check.cost),
-            # Most policies of a launch are about other kinds of job. `would hold with` names one that matters.
+            # A launch's policies are not listed, since most are about other kinds of job. If one of them matters, the
+            # row "would hold with" names it.
             ("declared", "" if check.contract == "launch" else witness.declared),
         ]
     if len(check.broken_modes) > 1:
