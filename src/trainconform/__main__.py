@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m trainconform`, which is also how torchrun can start it."""
+
 import sys
 
 from trainconform.cli.main import main

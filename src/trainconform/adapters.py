@@ -1,4 +1,8 @@
-"""The shipped adapters, to subclass or to return from a `trainer` fixture."""
+"""Exports the adapters that ship with the suite, each of which drives one known trainer.
+
+The owner of a fork subclasses one to follow what the fork has changed, or returns one from the `trainer` fixture that
+`trainconform.suite` needs.
+"""
 
 from trainconform.fixtures.adapters.dance_grpo import DanceGrpo
 from trainconform.fixtures.adapters.fastvideo import FastVideo

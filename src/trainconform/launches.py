@@ -1,4 +1,8 @@
-"""What an adapter needs for the launch contract."""
+"""Exports what an adapter needs so that the suite can run a diffusion trainer's whole training script.
+
+The adapter's `launcher()` returns a `Launcher`, which says what the script's options mean and how to shrink them. The
+other names stand in for the sampling engine, the reward model and the data. docs/own-sampler.md shows their use.
+"""
 
 from trainconform.contract.launcher import ENTRY_POINT, Launcher, Run
 from trainconform.contract.launches import Request

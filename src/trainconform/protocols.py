@@ -1,6 +1,8 @@
-"""What an adapter implements for each contract that it claims.
+"""Lists the methods that an adapter implements for each contract that it claims.
 
-Inheriting from these is optional, and lets a type checker verify the adapter.
+A contract is one step of a trainer's data path, with its laws. Each method hands the suite's input to the trainer's
+real code for that step, and returns the result in the suite's types. Inheriting from these protocols is optional, and
+lets a type checker verify the adapter. `trainconform checks ID` prints the methods' docstrings.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Every check, for a fork's own pytest run: `from trainconform.suite import *`, and a `trainer` fixture."""
+"""Exports every law as a pytest test, for projects that would rather use their own test run than the command line.
+
+A test file needs only `from trainconform.suite import *`, and a fixture named `trainer` that returns an adapter.
+"""
 
 from trainconform.conformance import modules as _modules
 

@@ -1,4 +1,7 @@
-"""The base class of adapters. An adapter is the small layer through which the suite calls one particular trainer."""
+"""The base class of adapters. An adapter is the small layer through which the suite calls one particular trainer.
+
+Trainers differ in their functions and data types. The adapter hides that, so that one set of laws can judge them all.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Sets a context variable for the length of a `with` block."""
+"""Sets a context variable for the length of a `with` block.
+
+The suite uses such variables to tell code far down the call stack about its caller, as when the decorators in
+`formulas.py` must know which list to add to. The old value is restored even if the block raises.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,8 @@
-"""The types that the suite passes to an adapter's methods, and that those return. Every call gets fresh tensors."""
+"""Defines the types that the suite passes to an adapter's methods, and that those methods return.
+
+They belong to no trainer, so an adapter converts them to its trainer's own types and back. `trainconform` exports them.
+Every call gets fresh tensors, so a trainer that changes one in place cannot affect another case.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +32,9 @@ class Text:
     image: torch.Tensor | None = None
     """The input image's tokens or channels, which the model gets after the latent's."""
     of_its_row: Mapping[str, Any] = field(default_factory=dict)
-    """The other arguments with which a trainer's own sampler called the model, each as a batch of this row alone."""
+    """The model's other per-sample arguments, as a trainer's own sampler passed them. Each is a batch of one."""
     of_its_batch: Mapping[str, Any] = field(default_factory=dict)
-    """The other arguments that are the same for all rows of a batch."""
+    """The model's other arguments that are the same for all samples of a batch."""
 
 
 @dataclass
@@ -171,7 +175,7 @@ class Completion:
     """The advantage. It is NaN in the contract `objective`, where the trainer computes it."""
     reward: float = 0.0
     rollout: int = 0
-    """The rollout's number in the batch. Under `several-rows`, neighbouring completions may share one."""
+    """The rollout's number in the batch. Under the option `several-rows`, neighbouring completions may share one."""
 
 
 @dataclass
@@ -205,4 +209,4 @@ class ObjectiveJob(TokenJob):
     """A value model. It is called like `model`, and its one logit for each token is that token's value."""
     critic_optimizer: torch.optim.Optimizer
     earlier: Sequence[list[Completion]] = ()
-    """Under `second-batch`, this rank's share of a batch that the same trainer is to train on first."""
+    """Under the option `second-batch`, this rank's share of a batch that the same trainer is to train on first."""

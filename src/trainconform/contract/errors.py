@@ -1,4 +1,9 @@
-"""The exceptions that end a run without a verdict on the trainer, and helpers that word their messages."""
+"""Defines the exceptions that say why a check could not be carried out, and helpers that word their messages.
+
+The type decides what the user is told: that the usage is wrong, that a check is an `error`, that a launch is
+`not-covered`, or that the launch itself is broken. Only `not-covered` leaves a run green, so the wrong type can hide a
+fault.
+"""
 
 import difflib
 import re

@@ -1,4 +1,8 @@
-"""The decorators with which users declare their own advantages, weights, loss terms and laws as plain functions."""
+"""The decorators with which users declare their own advantages, weights, loss terms and laws as plain functions.
+
+The oracle uses these functions in place of its own formulas, so that a job with a new loss can still have its gradient
+checked. Users import the decorators from `trainconform.objective`.
+"""
 
 from __future__ import annotations
 
@@ -82,7 +86,8 @@ def _declare(role: Role, function: object, terms: tuple[str, ...] = ()) -> Formu
 def advantages(function: Callable[..., Any]) -> Formula:
     """Declares the function from the rewards of one group to their advantages.
 
-    It may also take `rollout`, the rewards of all groups, and `spread`, what the job's options divide by.
+    That function may also have the parameters `rollout`, which gets the rewards of all groups, and `spread`, which gets
+    the divisor that the job's options ask for.
     """
     return _declare("advantages", function)
 

@@ -1,4 +1,9 @@
-"""What the suite knows about a language job before judging it: the user's settings, and the job's own options."""
+"""Defines what the suite knows about a job before judging it: the user's settings, and the job's own options.
+
+A law can only say that a job sampled at the wrong temperature if it knows which one was asked for. `JobOptions` holds
+such values for a language job, in one form for all trainers. `JobSettings` holds what users tell the suite because it
+cannot find that out itself, such as the reward functions of a hand-written loop.
+"""
 
 from __future__ import annotations
 
@@ -99,7 +104,7 @@ class JobOptions:
     steps: int | None = None
     """The number of optimizer steps in the whole job, over which the learning rate follows its schedule."""
     ends_by_itself: bool = False
-    """Whether the job has been shrunk to its `steps`. Otherwise the suite stops it."""
+    """Whether the shrunk job ends after `steps` steps. Otherwise the suite stops it."""
     rollouts_per_epoch: int | None = None
     """The number of rollouts in one pass over the data. It is set only if no two rows share a prompt."""
     has_own_rollouts: bool = False
@@ -112,7 +117,7 @@ class JobOptions:
     drops_equal_groups: bool = False
     """Whether the job is to discard groups whose rewards are all equal."""
     keeps_spare_groups: bool = False
-    """Whether the job uses its spare groups in a later rollout."""
+    """Whether the groups that one rollout leaves out are used in a later one."""
     resumes_at: int = 1
     """The rollout with which the resumed run is to begin."""
     real_ranks: int | None = None

@@ -1,4 +1,8 @@
-"""The base class of launchers. A launcher tells the suite how to read and shrink a diffusion trainer's launches."""
+"""The base class of launchers. A launcher tells the suite how to read and shrink a diffusion trainer's launches.
+
+A real job is far too large to run here, and each trainer has its own names for its options. The launcher translates
+those options into a `Recipe` that the oracle understands, and a shrunk recipe back into options.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """The record of a law, which is one rule that a correct trainer obeys, and the registry of all laws.
 
-`trainconform.conformance` fills the registry through its `@law` decorator.
+`trainconform.conformance` fills the registry through its `@law` decorator. The record is defined here so that the
+probes, which may not import that package, can look up the laws that judge their results.
 """
 
 from __future__ import annotations

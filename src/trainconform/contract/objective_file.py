@@ -1,4 +1,8 @@
-"""The contents of a user's objective file: the formulas that the oracle is to follow, and the user's own laws."""
+"""The contents of a user's objective file: the formulas that the oracle is to follow, and the user's own laws.
+
+One file may serve diffusion and language jobs, so this module picks out the formulas for each kind of sample.
+`fixtures/sweeps/objective_file.py` loads the file.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """The record of how a trainer trained on one rollout: its forwards, weights and gradients.
 
-A law gets this plain data and the declared policies, and never a live trainer.
+A law gets this plain data and the declared policies, and never a live trainer. Calls of a trainer's loop and whole
+diffusion launches are both recorded in this form, so that the same code can compare either with the oracle.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ Sample = TypeVar("Sample", Rollout, Completion)
 Line = tuple[str, int]
 """A place in the trainer's code: a file and a line number."""
 MAIN_NETWORK = "transformer"
+"""The name of a model's first or only network. The names of that network's weights start with it."""
 
 
 def digest(tensors: Iterable[torch.Tensor | None]) -> bytes:
@@ -65,7 +67,7 @@ class Source(NamedTuple):
     noise: torch.Tensor | None = None
     """That fresh noise."""
     noise_share: float = 0.0
-    """The factor on the noise in the mixture."""
+    """The factor on that noise in the row, which is a mixture of the noise and the finished sample."""
     is_certain: bool = True
     """False if other samples would have given the same row."""
 
@@ -104,11 +106,11 @@ class Step:
     """One optimizer step."""
 
     forwards: Sequence[Forward]
-    """The forwards of all ranks that a gradient can flow through."""
+    """The forwards through which a gradient can flow, from all ranks."""
     weights: Weights
     """The weights before the step."""
     gradients: Sequence[torch.Tensor]
-    """Each whole copy of the gradient that the ranks hold, as one fp64 vector."""
+    """The gradient as one fp64 vector. There are several if the ranks hold several whole copies of it."""
     other_forwards: Sequence[Forward] = ()
     """In a launch, the forwards that no gradient flowed back through."""
 

@@ -315,8 +315,9 @@ def choices(contract: str) -> dict[str, str]:
     return described
 
 
+# `eps` has no list of choices, so these common values are tried as its alternatives.
 _USUAL_EPS = (1e-4, 1e-6, 1e-8, 1e-5, 1e-3)
-# These values excuse so much that a real fault would pass under them too.
+# A failure never suggests these values, since they excuse so much that a real fault would pass under them too.
 _NEVER_ADVISED = {
     ("packer", "unspecified"),
     ("cap", "unenforced"),

@@ -1,4 +1,8 @@
-"""An exception that the trainer raised, as plain data that can be sent between processes and saved."""
+"""Describes an exception that the trainer raised, as plain data that can be sent between processes and saved.
+
+An exception can be the right answer, since a trainer should refuse some inputs. So this record keeps what it takes to
+tell a refusal from a crash, and both from an adapter that no longer fits the trainer.
+"""
 
 from dataclasses import dataclass
 

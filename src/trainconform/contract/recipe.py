@@ -1,6 +1,8 @@
 """The recipe, which says what a job is asked to do: its model family, objective, sizes and optimizer.
 
-The oracle computes the expected result from the recipe alone.
+Each trainer's options are translated into a recipe, so that the oracle can compute the expected result without knowing
+the trainer. NFT, AWM and DPO, which some fields name, are objectives that train on finished samples under fresh noise,
+where GRPO trains on the sampler's own denoising steps.
 """
 
 import math
@@ -152,13 +154,13 @@ class Recipe(LossOptions, Dynamics, Sampling, Sizes, Optimizing):
     lora_as_built: bool = False
     """Whether the oracle reads LoRA's rank and alpha from the trainer's layers, since no option gives them."""
     algorithm: str = "grpo"
-    """The oracle also has "nft", "awm" and "dpo". Any other gets every law but launch.gradient."""
+    """The oracle knows "grpo", "nft", "awm" and "dpo". Any other is judged by every law but `launch.gradient`."""
     unknown: tuple[str, ...] = ()
     """The script or the options that the launcher does not know. The job may differ from this recipe through them."""
     baseline: Literal["group", "batch"] = "group"
     """Whose mean reward an advantage is measured from."""
     std_counts_pairs: bool = False
-    """Whether a reward counts once for each of its trained steps in a sample standard deviation, and not just once."""
+    """Whether the rewards' standard deviation counts each reward once for every trained step of its sample."""
     whitens: bool = False
     """Whether the advantages are then divided by their own standard deviation over the rollout."""
     recomputes_old_log_probs: bool = False

@@ -1,4 +1,8 @@
-"""Scenarios, in which users list the sizes of their real jobs so that the laws are also tried at those sizes."""
+"""Scenarios, in which users list the sizes of their real jobs so that the laws are also tried at those sizes.
+
+The suite's own cases are small, so they cannot tell users whether their job on 64 ranks would be refused, or would drop
+samples. `Section`, the base of every table in the settings, is defined here too.
+"""
 
 from typing import Annotated
 

@@ -1,6 +1,7 @@
-"""The argument of a loss term or a weight: one sample with the model's scores for it.
+"""Defines the argument of a loss term or a weight: one sample with the model's scores for it.
 
-The suite's own terms and a user's formulas get the same types.
+The oracle runs the model and fills in one of these types, so that a term is only a short formula on its fields. The
+suite's own terms and a user's formulas get the same types, which lets a user replace any term.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """The recipe of a language-model job, which says how its rewards become its loss, and the options that cases combine.
 
-The oracle computes the expected gradient from the recipe alone.
+The oracle computes the expected gradient from the recipe, without knowing the trainer. `FEATURES` lists the options
+that the contract `objective` tries, under the names by which an adapter says which ones its trainer offers.
 """
 
 import math
@@ -65,7 +66,7 @@ FEATURES: dict[str, dict[str, dict[str, Any]]] = {
         "token-mean": {"aggregation": "token-mean"},
         "token-sum": {"aggregation": "token-sum"},
         "sequence-mean": {"aggregation": "sequence-mean"},
-        # No batch is this wide, so a trainer that divides by the batch's width is caught.
+        # No completion has 24 tokens, so a trainer that divides by the batch's padded length instead is caught.
         "constant-divisor": {"aggregation": "constant-divisor", "divisor": 24},
     },
     "temperature": {"temperature": {"temperature": 0.7}},

@@ -1,6 +1,7 @@
 """What one run of a job sampled and trained, in one form for diffusion and language jobs.
 
-The comparisons read it, and so do the user's own laws. The fields that docs/own-objective.md shows are public.
+`launch.layout` and `launch.unchanged` compare two runs in this form, so they need no oracle and work for any loss. The
+user's own laws read it too, and the fields that docs/own-objective.md shows are public.
 """
 
 from __future__ import annotations
@@ -50,9 +51,9 @@ class Row:
     """The sample in the row, or None if it is not as it was drawn, such as a latent that the job has noised anew."""
     rank: int
     label: tuple[object, ...]
-    """The exact part of the row's identity, such as its network and prompt."""
+    """The part of the row's identity that must match exactly between two runs, such as its network and prompt."""
     inputs: torch.Tensor
-    """The numeric part. Two runs have the same row if the labels are equal, and the inputs equal but for rounding."""
+    """The numeric part of the row's identity, which may differ between two runs by rounding."""
     output: torch.Tensor
     gradient: torch.Tensor
     """The gradient at the model's output, divided by the number of ranks.

@@ -1,4 +1,8 @@
-"""Test cases for the parts of a diffusion model's forward: text conditioning, guidance and the SDE step."""
+"""Test cases for the parts of a diffusion model's forward: text conditioning, guidance and the SDE step.
+
+They serve the contracts `conditioning`, `guidance` and `sde`. If training does one of these parts differently from
+sampling, the first probability ratio is not 1.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -53,7 +57,10 @@ class ConditioningCase:
 
 
 def scales(guidance_scale: float, true_cfg_scale: float | None) -> str:
-    """Describes the two guidance scales for a report."""
+    """Describes the two guidance scales for a report.
+
+    "True CFG" is diffusers' name for guidance with a negative prompt. If its scale is set, it replaces the other.
+    """
     true_cfg = "unset" if true_cfg_scale is None else f"{true_cfg_scale:g}"
     return f"guidance scale {guidance_scale:g}, true-CFG scale {true_cfg}"
 

@@ -1,4 +1,7 @@
-"""The bounded number types that cases are made of, and helpers that validate a case and describe it in words."""
+"""The bounded number types that cases are made of, and helpers that validate a case and describe it in words.
+
+Cases are also read from files and changed by shrinking. The bounds keep both to sizes that the suite can run.
+"""
 
 from itertools import groupby
 from typing import Annotated

@@ -1,4 +1,8 @@
-"""The test case that runs a launch, which is a user's training script with its options."""
+"""The test case that runs a launch, which is a user's training script with its options.
+
+It holds little more than the command, since the sizes come from the launch's own options. Being a case lets a failing
+launch be saved and replayed like any other.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated

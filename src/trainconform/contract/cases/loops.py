@@ -1,6 +1,8 @@
 """Test cases for a diffusion trainer's whole training loop, on one rank and on several.
 
-A "pair" is one denoising step of one sample: a latent and the next latent. It is the unit that these loops train on.
+They serve the contracts `gradient` and `ranks`. Each step of a loop can be right by itself while the whole is wrong, as
+when a short micro-batch weighs as much as a full one. So these cases combine uneven sizes with guidance, clipping and
+bf16.
 """
 
 import math
@@ -15,7 +17,9 @@ from trainconform.contract.cases.fields import Count, Few, NoiseLevel, RankCount
 StoredSigmas = Literal["linear", "shifted", "none", "close"]
 """Which sigmas come with the samples: t/1000, values that are not t/1000, none, or values only 1/256 apart."""
 TRAIN_TIMESTEPS = 4
+"""The number of denoising steps in each sample of these cases."""
 TIGHT_CLIP = 1e-4
+"""The clip range under `TrainCase.tight_clip`. Real diffusion jobs use one this small."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,10 @@ class TrainCase:
     second_rollout: bool = False
     """Whether the same model and optimizer have trained on another rollout before."""
     tight_clip: bool = False
-    """Whether the trainer clips as in a real job, with old log-probs that its own forward puts on policy."""
+    """Whether the clip range is `TIGHT_CLIP`.
+
+    The old log-probs are then taken from a first run of the trainer, so that every ratio is 1 and none may be clipped.
+    """
 
     @property
     def pairs(self) -> int:
@@ -168,7 +175,8 @@ class CaseFeatures:
         elif self.advantages == "extreme":
             samples[-1] = replace(samples[-1], advantage=1.0, ratio=3.0)
             samples[0] = replace(samples[0], advantage=-7.0)
-        # Guidance multiplies the noise of bf16, which must not carry a ratio over the edge of the clip range.
+        # Guidance amplifies bf16's rounding error, which could push a ratio out of the clip range. So a bf16 case gets
+        # a smaller scale and a wider range.
         guided_scale = 1.5 if self.bf16 else 3.0
         scale = 0.0 if self.guidance == "none" else guided_scale
         return replace(

@@ -1,4 +1,8 @@
-"""Test cases for a language model's whole objective, from the rewards of one generation batch to the gradient."""
+"""Test cases for a language model's whole objective, from the rewards of one generation batch to the gradient.
+
+They serve the contract `objective`. A case switches on some options of the loss, such as a KL estimator or dual
+clipping, because a trainer may get each right alone and wrong in combination.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,10 +15,11 @@ from trainconform.contract.cases.tokens import MOST_SEQUENCES
 from trainconform.contract.token_recipe import FEATURES, OPTIONS, TokenRecipe
 
 _CLIP_RANGE = 0.1
+# No case combines an option with one of those listed for it, since the suite could not tell the right answer.
 _NOT_TOGETHER = {
     # Trainers disagree on whether a rejected token still passes on its reward.
     "token-rejection": {"reinforce++", "reinforce++-baseline", "gae", "kl-reward"},
-    # Nothing says whether a return runs on from one row into the next.
+    # No convention says whether a return runs on from one row of a rollout into its next row.
     "several-rows": {"reinforce++", "gae", "kl-reward"},
     # The suite finds where the second batch begins by counting steps, and further rows may change that count.
     "second-batch": {"several-rows"},

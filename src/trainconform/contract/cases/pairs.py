@@ -1,6 +1,7 @@
 """Test cases for the path from diffusion rollouts to micro-batches: flattening, splitting and scheduling.
 
-A "pair" is one denoising step of one sample: a latent and the next latent.
+They serve the contracts `flatten`, `sigmas`, `split` and `schedule`. These steps need no model, so many sizes can be
+tried. That finds the ones at which a pair is lost, repeated or given another sample's data.
 """
 
 from dataclasses import dataclass

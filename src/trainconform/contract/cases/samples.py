@@ -1,4 +1,8 @@
-"""Test cases for drawing prompts, turning rewards into advantages, and packing samples into micro-batches."""
+"""Test cases for drawing prompts, turning rewards into advantages, and packing samples into micro-batches.
+
+They serve the contracts `prompts`, `advantages` and `packing`, which need no model. Adapters are handed `PromptsCase`
+and `PackingCase` as they are, so those two are public.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

@@ -1,4 +1,8 @@
-"""Test cases for how a language-model trainer weighs the tokens of one generation batch, given their advantages."""
+"""Test cases for how a language-model trainer weighs the tokens of one generation batch, given their advantages.
+
+They serve the contract `tokens`. The completions differ in length and in their masks, because a wrong average, such as
+a mean of the micro-batches' means, gives the right result when all are alike.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

@@ -1,6 +1,8 @@
 """The trace, which is the record of one run of a job: a list of plain events, in the order in which they arrived.
 
-The job's processes send the events to the observer, which is the suite's process that watches the run.
+The suite runs a user's script unmodified, so it learns what the job did only through hooks in libraries such as torch.
+Those hooks (`fixtures/taps/`) send the events to the observer, which is the suite's process that watches the run.
+`fixtures/jobs/` then turns the trace into the records that the launch laws read.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The trace events that only a diffusion job has. Its requests to the engine are recorded as `launches.Served`."""
+"""The trace events that only a diffusion job has. Its requests to the engine are recorded as `launches.Served`.
+
+They let the suite connect each trained latent with the sample that it came from, and with the weights that drew that
+sample. A trainer that samples with its own model sends no request, so its sampling is recognised by `Decoded`.
+"""
 
 from __future__ import annotations
 
@@ -51,13 +55,19 @@ class NoiseDrawn(NamedTuple):
 
 
 class WeightsHeld(NamedTuple):
-    """Rank 0 ran a forward without a gradient on these trainable weights. Only changes are recorded."""
+    """Rank 0 ran a forward without a gradient on these trainable weights. Only changes are recorded.
+
+    This shows which weights a trainer sampled with, since it may swap in others, such as an EMA, between its steps.
+    """
 
     tensors: Mapping[str, torch.Tensor]
 
 
 class Exponentiated(NamedTuple):
-    """The trainer called `exp` on a tensor that tracks gradients, as it does to turn log-ratios into ratios."""
+    """The trainer called `exp` on a tensor that tracks gradients, as it does to turn log-ratios into ratios.
+
+    The suite cannot see the old log-probs that a trainer stores. These values let `launch.on-policy` check them.
+    """
 
     rank: int
     values: torch.Tensor

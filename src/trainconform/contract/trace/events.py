@@ -1,4 +1,8 @@
-"""The trace events that both diffusion and language jobs have, and helpers that keep large tensors in them small."""
+"""The trace events that both diffusion and language jobs have, and helpers that keep large tensors in them small.
+
+They record the training itself: forwards, backward passes, optimizer steps and collectives. Every trainer does those
+through torch, so the laws can follow a job without knowing its code.
+"""
 
 from __future__ import annotations
 
@@ -149,7 +153,10 @@ def folded(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns three pseudo-random projections of a weight. They are equal for two copies, and differ after any step."""
+    """Returns three pseudo-random projections of a weight, which are equal for two copies and differ after any step.
+
+    They show whether an engine has the trainer's current weights, without putting the weights into the trace.
+    """
     values = folded(tensor.detach().cpu()).double().flatten()
     positions = values.new_ones(len(values)).cumsum(0)
     directions = (positions.square() * values.new_tensor([[0.37], [1.11], [2.03]])).sin()

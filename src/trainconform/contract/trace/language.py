@@ -1,4 +1,9 @@
-"""The trace events that only a language job has, and the records that they contain."""
+"""The trace events that only a language job has, and the records that they contain.
+
+They follow each sample from its row of the data, through the chat template and the request to generate, to its reward.
+The laws compare that with what was trained. A request is one call for completions, of the model's `generate` or of an
+engine.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +48,7 @@ class Unjudged(NamedTuple):
 
 
 class OptionRead(NamedTuple):
-    """The trainer has read an option that the oracle does not know."""
+    """The trainer has read an option that the oracle does not know, which may explain a gradient that differs."""
 
     option: str
 
@@ -57,7 +62,7 @@ class StoodIn(NamedTuple):
 
 
 class RowsRead(NamedTuple):
-    """The job's data was read from a file that the settings name."""
+    """The job's data was read from a file that the settings name. If the job lacks a column, the error lists these."""
 
     file: str
     columns: Sequence[str]
@@ -135,7 +140,7 @@ class Prompt(NamedTuple):
     """The prompt's tokens, without those that the attention mask hides."""
     is_padded_right: bool
     template: Template | None
-    """The conversation that the prompt was rendered from. The planner fills this in."""
+    """The conversation that the prompt was rendered from. The observer adds it when it plans the completions."""
     images: str
     """The key of the prompt's `ImagesProcessed` event, or an empty string if it has no images."""
     has_its_images: bool
@@ -171,7 +176,7 @@ class Requested(NamedTuple):
     tokenizer: str
     """The folder from which the tokenizer loads."""
     random_state: str
-    """A hash of the state of the random generator that draws the tokens."""
+    """A hash of the state of the generator that draws the tokens. It shows if two requests share their randomness."""
     is_evaluation: bool
     line: Line | None
 
@@ -226,7 +231,7 @@ class Rewarded(NamedTuple):
     arguments: Mapping[str, str]
     """This sample's entry of each argument, as text."""
     strays: Sequence[str]
-    """The names of the arguments that hold completions, but not this sample's at its index."""
+    """The names of the arguments that list completions, and have another one at this sample's index."""
     line: Line | None
     real_value: float | None = None
     """The function's real result."""
@@ -250,6 +255,7 @@ class DropoutAsked(NamedTuple):
     share: float
     """The dropout probability."""
     is_of_an_adapter: bool
+    """Whether the dropout is in a peft adapter, such as a LoRA layer."""
 
 
 class Architecture(NamedTuple):
@@ -263,7 +269,10 @@ class Architecture(NamedTuple):
 
 
 class PolicyHeld(NamedTuple):
-    """A snapshot of the model that is trained, taken on rank 0 just before an optimizer step."""
+    """A snapshot of the model that is trained, taken on rank 0 just before an optimizer step.
+
+    The suite rebuilds the model from these snapshots, to compute what each sample's outputs should have been.
+    """
 
     network: str
     architecture: Architecture
