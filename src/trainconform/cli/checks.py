@@ -1,4 +1,8 @@
-"""`trainconform checks` lists the laws and the CI stages, or explains one law or contract."""
+"""`trainconform checks` lists the laws and the CI stages, or explains one law or contract.
+
+A user who meets a law's id in a report can look up its cost and usual cause here, and the author of an adapter can see
+which methods and policies it involves.
+"""
 
 import inspect
 from argparse import Namespace

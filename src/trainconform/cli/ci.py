@@ -1,4 +1,8 @@
-"""`trainconform ci` writes the files with which GitHub, GitLab or miles's own runner runs each stage in a fork."""
+"""`trainconform ci` writes the files with which GitHub, GitLab or miles's own runner runs each stage in a fork.
+
+Each stage, which is a part of the laws, becomes one CI job. The files are generated because they depend on the project:
+on the stages that apply to its trainer, and on the library versions with which it is judged here.
+"""
 
 import os
 import re
@@ -42,7 +46,11 @@ class _Job:
 
 
 def _trainer_options(target: Target, settings: Settings, fork: Path) -> list[str]:
-    """Names the trainer explicitly. If the settings were deleted, a bare run would pass on the reference trainer."""
+    """Returns the option that names the trainer in a CI job's command.
+
+    A bare `trainconform run` would not do: if a change deleted the settings, it would judge the built-in reference
+    trainer, and pass.
+    """
     if target.source is None:
         return [f"--adapter={settings.adapter}"]
     return [f"--source={os.path.relpath(target.source, fork)}"]
@@ -64,6 +72,7 @@ def _jobs(fork: Path, settings: Settings, target: Target, loaded: LoadedAdapter)
 
 
 def _miles_files(fork: Path, jobs: list[_Job]) -> dict[str, str]:
+    """Returns a test file for each stage, by its path, in the form that the CI runner of miles collects."""
     return {
         f"tests/{'fast' if job.device == 'cpu' else 'fast-gpu'}/test_conformance_{job.job}.py": render(
             "miles",
@@ -76,11 +85,12 @@ def _miles_files(fork: Path, jobs: list[_Job]) -> dict[str, str]:
 
 
 def _file_for(system: str, fork: Path) -> str:
-    """Returns the file to write. If the fork has a .gitlab-ci.yml of its own, that is one for it to include."""
+    """Returns the name of the file to write. A fork's own .gitlab-ci.yml is kept, and has to include our file."""
     if system == "github":
         return ".github/workflows/conformance.yml"
     main_file = fork / ".gitlab-ci.yml"
-    # The fork's own file may well mention the command, or hold a copy of our jobs below its own.
+    # Only a file that starts with our heading is ours. The fork's own file may mention the command further down, or
+    # hold a copy of our jobs there.
     heading = b"# Written by `trainconform ci gitlab`"
     is_ours = main_file.is_file() and not main_file.is_symlink() and main_file.read_bytes().startswith(heading)
     return main_file.name if is_ours or not os.path.lexists(main_file) else _INCLUDED
@@ -93,7 +103,7 @@ def _pipeline_file(
     if requirement is None:
         # The name is not ours on PyPI, so to write it would run a stranger's package in the fork's CI.
         raise UsageError("say where CI gets trainconform, as in --install 'trainconform @ git+https://…'")
-    # No quoting keeps GitHub from expanding "${{", or a line break from starting a command.
+    # However a word is quoted, GitHub would expand "${{" in it, and a line break in it could start a command.
     for word in (requirement, *jobs[0].command):
         if "${{" in word or not word.isprintable():
             raise UsageError(f"{word!r} cannot be written into a CI file as plain text")

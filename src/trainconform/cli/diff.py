@@ -1,4 +1,8 @@
-"""`trainconform diff` prints what has changed between two reports, and exits with 1 if anything got worse."""
+"""`trainconform diff` prints what has changed between two reports, and exits with 1 if anything got worse.
+
+It needs only the two `report.json` files, so it can compare runs that --against cannot, such as those before and after
+a library's upgrade.
+"""
 
 from argparse import Namespace
 

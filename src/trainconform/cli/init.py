@@ -1,6 +1,7 @@
 """`trainconform init` writes a project's settings, with the launches that it finds there.
 
-If no shipped adapter fits the project, it also writes a skeleton of one.
+With those settings a bare `trainconform run` judges the same launches locally and in CI. If no shipped adapter fits the
+project, it also writes a skeleton of one.
 """
 
 import os
@@ -58,17 +59,22 @@ def _relative_launch(launch: str, folder: Path) -> str:
 
 
 def _source(adapter: str | None, folder: Path) -> str | None:
-    """Returns None for a shipped adapter outside a checkout of its trainer, which is then the installed one."""
+    """Returns the value of the setting `source`, which is "." if the code to judge is in this folder.
+
+    It is None if a shipped adapter is named and the folder is no checkout of its trainer. The installed trainer is then
+    judged.
+    """
     is_installed = adapter in SHIPPED and adapter != "job" and recognise(folder) != adapter
     return None if is_installed else "."
 
 
 def _target(adapter: str | None, folder: Path) -> Target:
-    """Raises a `UsageError` for an adapter that does not exist."""
+    """Returns the trainer that the new settings would name, and raises `UsageError` if the adapter does not exist."""
     return choose_target(None, None, Settings(adapter=adapter, source=_source(adapter, folder)), folder)
 
 
 def _find_launches(adapter: str | None, folder: Path) -> list[DiscoveredLaunch]:
+    """Returns a known trainer's own launches, or else the scripts that look like RL jobs and their documented uses."""
     if adapter not in (None, "job"):
         launches = discover_launches(Order(target=_target(adapter, folder), laws=[]))
         return [launch for launch in launches if not launch.is_one_of_too_many]
@@ -113,7 +119,7 @@ def _write_settings(args: Namespace, folder: Path) -> str:
         "settings",
         adapter=adapter or f"{_ADAPTER_FILE}:MyTrainer",
         source=_source(adapter, folder),
-        # A broken launch is named too, or the settings would be what hides it.
+        # A launch that fails to start is named too, since leaving it out would hide that fault from every run.
         launches=[launch.name for launch in launches if launch.is_supported and not launch.is_only_offered],
         offered=[launch.name for launch in launches if launch.is_only_offered],
         scenarios=_scenarios(launches),

@@ -1,4 +1,8 @@
-"""Parses the command line and runs the command. A command's module is imported on use, so `--help` is instant."""
+"""Parses the command line and runs the command.
+
+Wrong usage and interruptions are handled here for all commands, so that each ends with one line and a fixed exit
+status. A command's module is imported only when it is used, which keeps `--help` instant.
+"""
 
 import argparse
 import io
@@ -20,6 +24,8 @@ _INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises `UsageError` where argparse would print and exit, so that `main` can hide secrets in the message."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
@@ -149,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parse(arguments)
         status: int = import_module(f"trainconform.cli.{args.command}").main(args)
     except UsageError as error:
-        # A launch that lacks its quotes is echoed as unknown arguments.
+        # The message may echo the arguments, as when a launch lacks its quotes, and those may hold a secret.
         secrets = secrets_in_words(" ".join(arguments).split())
         print(f"trainconform: {plain(hidden(str(error), secrets))}", file=sys.stderr)
         return 2

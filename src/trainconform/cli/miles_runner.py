@@ -1,6 +1,8 @@
 """Finds the suites and labels that the CI runner of a miles fork (`tests/ci/`) knows, for `trainconform ci miles`.
 
-The runner's files are parsed and never run.
+That runner groups its tests into suites, and runs a test with a label only when a pull request asks for it. The tests
+that we generate must use names that it knows, and those differ between forks. The runner's files are parsed and never
+run.
 """
 
 import ast
@@ -51,7 +53,10 @@ def suite_for(fork: Path, stage: str, device: str) -> str:
 
 
 def labels_for(fork: Path, wanted: tuple[str, ...], device: str) -> list[str]:
-    """Returns a stage's labels. A label makes it run only on request, so the CPU gets none and CUDA at least one."""
+    """Returns the labels for a stage's test.
+
+    A labelled test runs only on request. So a CPU stage gets no label, and a CUDA stage gets at least one.
+    """
     if device == "cpu":
         return []
     file = fork / "tests/ci/labels.py"

@@ -1,6 +1,7 @@
 """`trainconform init --pin` runs all checks, and writes today's failures into the settings as known.
 
-Each gets its pins, which identify how it fails, so that any other failure of the same law still blocks a merge.
+This lets a project guard its pull requests before it has mended its old faults. Each failure gets its pins, which
+identify how it fails, so that any other failure of the same law still blocks a merge.
 """
 
 from collections.abc import Iterator
@@ -81,6 +82,7 @@ def _rewrite(file: SettingsFile, entries: dict[str, KnownFailure]) -> None:
 
 
 def pin(file: SettingsFile) -> int:
+    """Brings the file's known failures up to date with a full run, and returns the exit status."""
     terminal = Terminal()
     listed = file.load().known()
     report = _run_all_checks(file, terminal)

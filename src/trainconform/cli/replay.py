@@ -43,7 +43,7 @@ def _target(args: Namespace, saved: SavedCase) -> Target:
         base = existing_folder(saved.base, Path.cwd())
     except UsageError:
         base = Path.cwd()
-    # The saved trainer stands in for settings, so the command line overrides it in the same way.
+    # The saved adapter and source are passed as settings, so that --adapter and --source override them as in `run`.
     as_saved = Settings(adapter=saved.adapter, source=None if args.adapter == "reference" else saved.source)
     if source is not None and saved.adapter == "reference":
         as_saved = Settings()

@@ -1,4 +1,8 @@
-"""`trainconform report` merges the reports of CI stages into one, and renders it again."""
+"""`trainconform report` merges the reports of CI stages into one, and renders it again.
+
+Each stage is a CI job that runs only some of the laws. This command is the last job, whose exit status decides whether
+a pull request may be merged.
+"""
 
 from argparse import Namespace
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Builds the pip requirements of a generated CI job, so that it judges with the same libraries as this machine."""
+"""Builds the pip requirements of a generated CI job, so that it judges with the same libraries as this machine.
+
+Another release of torch or of the trainer can change a result. Without fixed versions, CI could fail a pull request
+that passes locally.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -10,7 +14,7 @@ from packaging.version import Version
 from trainconform.fixtures import adapters
 from trainconform.fixtures.hosting.installed import git_origin, installed_distribution
 
-# For each extra, this is the library besides transformers and peft whose version can change a verdict.
+# Maps a pip extra of trainconform to its library, besides transformers and peft, whose version can change a verdict.
 _JUDGED_WITH = {"miles": "megatron-core", "slime": "megatron-core", "trl": "trl", "verl": "verl"}
 
 
@@ -53,10 +57,10 @@ def versions_here(extras: Sequence[str]) -> dict[str, Version]:
 
 
 def pin(name: str, version: Version) -> str:
-    """Returns a requirement that an index can meet.
+    """Returns a requirement for this version, or for the nearest that a package index can supply.
 
-    No index has a local build such as +cpu. None has a development version either, and the release that it leads to may
-    not be out yet.
+    An index has neither local builds such as +cpu nor development versions. For a pre-release the requirement is an
+    upper bound, since the release that it leads to may not be out yet.
     """
     return f"{name}<={version.base_version}" if version.is_prerelease else f"{name}=={version.public}"
 

@@ -1,4 +1,8 @@
-"""`trainconform run` builds an order from the command line and the settings, runs it, and writes the report."""
+"""`trainconform run` judges a trainer, writes the report, and exits with the status of the verdict.
+
+This module combines the command line with the settings into an `Order`, which says what to run, and `VerdictRules`,
+which say how the results count. `runner/certify.py` does the rest.
+"""
 
 import json
 import shlex
@@ -59,6 +63,7 @@ def _selection(args: Namespace) -> list[str]:
 
 
 def _base(args: Namespace, target: Target) -> BaseCommit | None:
+    """Returns the commit that --against or --since names, or None if neither is given."""
     if args.against is not None:
         if target.adapter == "reference":
             raise UsageError("--against needs a job of yours; name it with --source and --launch, or in the settings")
@@ -129,7 +134,7 @@ def _init_command(args: Namespace, file: SettingsFile | None, report: Report) ->
         words += ["--source", args.source]
     if file is None:
         words += ["--adapter", args.adapter] if args.adapter else []
-        # The report has the launches without their secrets.
+        # The command is printed, so the launches are taken from the report, in which their secrets are hidden.
         names = dict.fromkeys(launch.name for launch in report.selected_launches) if args.launch else {}
         words += [word for name in names for word in ("--launch", name)]
     return shlex.join(words)

@@ -1,4 +1,7 @@
-"""Renders the templates beside this module and writes the results into a project, for `init` and `ci`."""
+"""Renders the templates beside this module and writes the results into a project, for `init` and `ci`.
+
+Users go on to edit those files, so none is overwritten without --force.
+"""
 
 import json
 import os
@@ -20,11 +23,11 @@ def render(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
-        # GitHub's own expressions use the usual braces.
+        # Jinja's usual braces would clash with GitHub's own expressions, which are written ${{ ... }}.
         variable_start_string="<<",
         variable_end_string=">>",
     )
-    # A JSON string is also one in YAML, TOML and Python.
+    # A JSON string is also a valid string in YAML, TOML and Python, so one filter quotes for all templates.
     environment.filters |= {"quoted": lambda value: json.dumps(value, ensure_ascii=False), "shell": shlex.join}
     return environment.get_template(f"{template}.jinja").render(values)
 

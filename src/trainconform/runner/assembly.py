@@ -116,8 +116,8 @@ class ReportBuilder:
         return check
 
     def _name_the_changes_behind(self, checks: list[Check]) -> None:
-        """Gives each failure of a launch that the other commit lacks the changed lines that can have caused it."""
-        # Laws share their sweeps, and each look at the changed lines asks git and parses the files.
+        """Adds to each new failure of a launch law, under --against, the changed lines that can have caused it."""
+        # Finding the changed lines runs git and parses files, so laws that share their sweeps share the result.
         places_by_sweeps: dict[tuple[str, ...], list[str]] = {}
         for check in checks:
             is_new = bool(self.rules.other_commit) and check.contract == "launch" and check.outcome == "failed"

@@ -136,7 +136,10 @@ class Certification:
         return can_add_launch_laws and not self.interrupted and any(sweep.moved for sweep in sweeps.values())
 
     def _launch_sizes(self, loaded: LoadedAdapter, sweeps: Mapping[str, Sweep]) -> list[Scenario | None]:
-        """Returns the launches' real sizes. If none ran, reads them, so that a CI stage agrees with a full run."""
+        """Returns the launches' real sizes, which decide whether a missing guard can do harm.
+
+        If no launch ran, the sizes are read from their options, so that a CI stage decides as a full run would.
+        """
         if "launch" not in loaded.contracts or self.interrupted:
             return []
         if any(sweep.launches for sweep in sweeps.values()):

@@ -1,6 +1,7 @@
 """Lists a trainer's launches with their real sizes, without training. `init` writes them into the settings.
 
-Reading a launch runs the trainer's parser, so it is done in a child process.
+A run that selects no launch law needs those sizes too, for `guards.py`. Reading a launch runs the trainer's parser, so
+it is done in a child process.
 """
 
 import os

@@ -1,4 +1,9 @@
-"""Reads the files that users hand in, with a plain message for a bad one, and writes files atomically."""
+"""Reads the files that users hand in, with a plain message for a bad one, and writes files atomically.
+
+Settings, reports and saved cases may be hand-edited or cut off, which should give a `UsageError` and not a traceback.
+Writes are atomic because the supervisor reads the journal while workers write it, and a run may be killed at any
+moment.
+"""
 
 import json
 import shutil

@@ -1,4 +1,8 @@
-"""Runs git commands that read a checkout, in such a way that they change nothing in it."""
+"""Runs git commands that read a checkout, in such a way that they change nothing in it.
+
+--since, --against and the report's commit all need git. Some commands that seem only to read, such as `git status` and
+`git diff`, rewrite the index, which could collide with the user's own use of git during a run.
+"""
 
 import os
 import shutil

@@ -15,6 +15,7 @@ _WHY_IT_WARNS = "which none of your launches is known to give it"
 
 
 def missing_guards(sweeps: Iterable[Sweep]) -> Iterator[tuple[Sweep, Finding]]:
+    """Yields each finding in which the trainer accepted an input that it should refuse, with its sweep."""
     for sweep in sweeps:
         findings = (finding for result in sweep.law_results for finding in result.findings)
         yield from ((sweep, finding) for finding in findings if finding.missing_guard)
@@ -44,5 +45,6 @@ def excuse_missing_guards(order: Order, sweeps: Iterable[Sweep], sizes: Sequence
 
 
 def pins_of_excused_guards(sweeps: Iterable[Sweep]) -> set[str]:
+    """Returns the pins of the missing guards that only warn, which --against must not count as inherited failures."""
     excused = (finding for _, finding in missing_guards(sweeps) if finding.witness.only_warns)
     return {pin for finding in excused if finding.fingerprint for pin in finding.fingerprint.pins(finding.witness.mode)}

@@ -1,4 +1,8 @@
-"""Applies the known failures, which a user lists in the settings to keep CI green while new failures still block."""
+"""Applies the known failures, which a user lists in the settings to keep CI green while new failures still block.
+
+This lets a project use the suite before it has mended every fault. An entry names a law, perhaps with one mode, and may
+have pins that limit it to particular findings.
+"""
 
 from collections.abc import Iterable, Mapping
 

@@ -1,4 +1,4 @@
-"""Writes the report folder.
+"""Writes the report folder: `report.json`, `report.html`, `junit.xml` and the failing cases.
 
 An earlier report there must never be mistaken for this run's, so it is renamed first, and archived if it has failures
 that this run did not check again. The user's own files are never overwritten.

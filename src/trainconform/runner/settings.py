@@ -1,6 +1,7 @@
 """Finds, loads and validates a project's settings: `trainconform.toml`, or `[tool.trainconform]` in `pyproject.toml`.
 
-A mistake is reported with its file, line and key.
+Validation is strict, since a mistyped key that was ignored would silently change what is judged. A mistake is reported
+with its file, line and key.
 """
 
 import os

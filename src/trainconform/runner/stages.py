@@ -1,4 +1,8 @@
-"""Defines the CI stages, each a set of laws that runs as one job, and resolves the names that --select takes."""
+"""Defines the CI stages, each a set of laws that runs as one job, and resolves the names that --select takes.
+
+The built-in stages are split by what they need: no model, a model on the CPU, or a GPU. CI can then run the first two
+side by side on every pull request, and the third only on request.
+"""
 
 import math
 from collections.abc import Collection, Iterable

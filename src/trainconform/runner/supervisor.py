@@ -1,4 +1,8 @@
-"""Runs the probes in worker processes, so that a trainer which hangs, crashes or exits still gets a report."""
+"""Runs the probes in worker processes, so that a trainer which hangs, crashes or exits still gets a report.
+
+If a worker dies, its probe gets an error that says why, and new workers take up the other probes. `watchdog.py` ends a
+worker that hangs, and `worker.py` is the code that runs inside one.
+"""
 
 import contextlib
 import os
@@ -55,7 +59,7 @@ def _environment(journal: Journal, order: Order) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
         **SETTINGS_READ_AT_START,
-        # Only the fetch of a checkpoint's small files may reach the hub, and only if the user allows it.
+        # Workers are offline, except to fetch a checkpoint's small files. This keeps the user's own choice for that.
         "TRAINCONFORM_HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", ""),
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }

@@ -1,4 +1,8 @@
-"""Works out from the command line and the settings which trainer to judge, and loads the adapter that drives it."""
+"""Works out from the command line and the settings which trainer to judge, and loads the adapter that drives it.
+
+Users seldom name everything, so the adapter is inferred from the checkout's files or from a launch. The choice is a
+`Target`, which is plain data: the supervisor makes it without importing the user's code, and a worker loads it.
+"""
 
 import importlib
 import os

@@ -20,7 +20,7 @@ _SECONDS_TO_SHARE_THE_STATUS = 10
 
 
 def _stores(torchrun_variables: Mapping[str, str]) -> tuple[Any, Any]:
-    """Returns torch's rendezvous store and the suite's client of it. Keep the first alive, as it may be the server."""
+    """Returns torch's rendezvous store and the suite's client of it. The first may be the server, so keep it alive."""
     import torch.distributed as dist
 
     from trainconform.fixtures.ranks.rank import torchrun_store

@@ -54,7 +54,7 @@ def load_trainer() -> Examination | None:
             require("cuda")
         announcer.alive(importing=True)
         adapter = load_adapter(order.target)
-        # The supervisor starts each worker with one thread for torch.
+        # The probes may fork, which is safe because the supervisor has limited torch to one thread.
         options = replace(order.options, may_fork=True)
         examination = Examination(adapter, options, selected=order.laws, watcher=announcer, cwd=order.target.base)
         examination.host.build_adapter = partial(load_adapter, order.target)

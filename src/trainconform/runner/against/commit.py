@@ -1,4 +1,8 @@
-"""Provides the commit that --against names during a run: a copy of its files, and a process that runs its job."""
+"""Provides the commit that --against names during a run: a copy of its files, and a process that runs its job.
+
+The rest of the runner reaches that commit through `OtherCommit`. Its code runs from the copy, so the user's checkout,
+which may hold uncommitted work, is never switched.
+"""
 
 from __future__ import annotations
 
@@ -48,11 +52,13 @@ class OtherCommit(NamedTuple):
             yield
 
     def order_to_judge(self, order: Order, laws: list[str]) -> Order:
+        """Returns the order that judges these laws at this commit, with the settings that it had."""
         today = self.settings_file.load() if self.settings_file else Settings()
         earlier = orders.settings_at(self.settings_file, self.copy)
         return orders.order_to_judge(order, self.copy, laws, today, earlier)
 
     def secrets(self) -> set[str]:
+        """Returns the secrets in this commit's launches, which the report must hide as well as today's."""
         return Exchange(self.exchange).secrets()
 
     def other_release(self, target: Target) -> str:

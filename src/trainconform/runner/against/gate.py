@@ -18,7 +18,7 @@ Pins = Mapping[str, Sequence[str]]
 
 
 def with_inherited(known: Mapping[str, KnownFailure], inherited: Pins) -> dict[str, KnownFailure]:
-    """Adds the inherited pins to the known failures. One without pins excuses everything, and stays as it is."""
+    """Adds the inherited pins to the known failures. An entry without pins excuses any failure, so it is kept as is."""
     merged = dict(known)
     for mode, pins in inherited.items():
         listed = known.get(mode, KnownFailure("", ()))
@@ -27,7 +27,10 @@ def with_inherited(known: Mapping[str, KnownFailure], inherited: Pins) -> dict[s
 
 
 def inherit(check: Check, shown: Finding, known: Mapping[str, KnownFailure], inherited: Pins, ref: str) -> None:
-    """Marks a check as inherited if its `shown` finding is. That finding is inherited only if all others are too."""
+    """Marks a check as inherited if the other commit has `shown`, the finding that the report shows.
+
+    The report shows a new finding before an inherited one, so the check's other findings need not be looked at.
+    """
     difference = difference_from_known(shown, with_inherited(known, inherited))
     if difference is None:
         check.outcome, check.excuse = "known-failure", "inherited"
@@ -37,9 +40,10 @@ def inherit(check: Check, shown: Finding, known: Mapping[str, KnownFailure], inh
 
 
 def accept(check: Check, sweeps: Sequence[Sweep], trailers: Sequence[str]) -> None:
-    """Marks the check of `launch.unchanged` as accepted if there are trailers.
+    """Marks the check of `launch.unchanged` as accepted if a commit announces the change in a trailer.
 
-    A trailer accepts a difference, and a job that is new or did not start before. It accepts no other error.
+    A trailer accepts a difference in training. It also accepts that there is nothing to compare with, because the job
+    is new or did not start before. It accepts no other error.
     """
     results = [result for sweep in sweeps for result in sweep.law_results if result.law == law_ids.UNCHANGED]
     errors = [sweep.error for sweep in sweeps if sweep.error]

@@ -1,4 +1,8 @@
-"""Derives from this run's order those for the other commit: one to record its job, and one to judge its laws."""
+"""Derives from this run's order those for the other commit: one to record its job, and one to judge its laws.
+
+Today's order cannot be used as it is. Its paths must lead into the copy, and the change may also have edited the
+settings or the adapter. So this module decides which commit each setting is taken from.
+"""
 
 import shutil
 from contextlib import suppress
@@ -13,7 +17,10 @@ from trainconform.runner.target import Target, located
 
 
 def _target_in(copy: CommitCopy, target: Target) -> Target:
-    """Uses the commit's own adapter, which fits that commit's code. If it has none, today's file is copied there."""
+    """Returns the target with its paths moved into the copy.
+
+    The other commit's own adapter is used, since it fits that commit's code. If there is none, today's is copied there.
+    """
     adapter = target.adapter
     base = copy.path(target.base.resolve())
     source = copy.path(target.source) if target.source else None
@@ -41,6 +48,7 @@ def settings_at(file: SettingsFile | None, copy: CommitCopy) -> Settings | None:
 
 
 def _order_in(copy: CommitCopy, order: Order) -> Order:
+    """Returns the order with its paths moved into the copy, and without the options that only today's run needs."""
     moved = order.model_copy(update={"target": _target_in(copy, order.target), "replay": None})
     launches = list(map(copy.text, order.options.launches))
     return moved.with_options(launches=launches, against=None, notes_lines=False, torchrun=None)
@@ -79,7 +87,8 @@ def order_to_record(order: Order, copy: CommitCopy, earlier: Settings | None) ->
 def order_to_judge(order: Order, copy: CommitCopy, laws: list[str], today: Settings, earlier: Settings | None) -> Order:
     """Returns the order that judges these laws at the other commit, under that commit's own declarations.
 
-    Under today's, a new declaration that the code does not follow would fail at both commits, and pass as inherited.
+    Under today's declarations, a new policy that the code does not follow would fail at both commits. That failure
+    would count as inherited, and would not block the change that caused it.
     """
     order_in_copy = _order_in(copy, order).model_copy(update={"laws": laws})
     if earlier is None:

@@ -1,6 +1,7 @@
 """A process that runs the launches as they were at the other commit, whenever the workers ask for a recording.
 
-It shares no module with the workers, so nothing of today's code can reach it by an import that was made earlier.
+`launch.unchanged` compares those recordings with today's runs. The workers cannot make them, since they have imported
+today's trainer and would compare it with itself. So this process starts afresh, and imports from the commit's copy.
 """
 
 import threading
@@ -51,7 +52,7 @@ def _recording(setup: Setup, launch: LaunchSpec, conditions: Conditions, secrets
     except CannotRun as trouble:
         return f"the job gives no answer: {trouble}"
     except Exception as error:
-        # The other launches still get their recordings.
+        # The error becomes this launch's answer, so that the other launches still get their recordings.
         return f"the launcher cannot make sense of the job: {error!r}"
 
 
@@ -78,7 +79,7 @@ def main() -> None:
         loaded = journal.loaded()
         exchange.close(f"the trainer does not load: {loaded and loaded.error}")
         return
-    # A sweep of the launch probe sets the trainer up as its runs need it.
+    # Recording needs the trainer set up as for a launch, so this runs the launch probe with its sweep replaced.
     probe = replace(
         LAUNCHES, custom_sweep=lambda setup, *_: _answer_questions(setup, exchange, copy, order.earlier_launches)
     )

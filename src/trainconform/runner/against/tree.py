@@ -1,4 +1,8 @@
-"""Writes the files of a commit into a scratch folder. The user's working tree, index and refs are only read."""
+"""Writes the files of a commit into a scratch folder, so that --against can run that commit's job.
+
+`git worktree` would write into the user's repository, and would lack the ignored data and built extensions that a job
+may need. Here the user's working tree, index and refs are only read.
+"""
 
 import os
 import tempfile
@@ -6,7 +10,8 @@ from pathlib import Path
 
 from trainconform.runner.git import answer, git, listing
 
-# A larger file that has not changed is linked, since it may be a data set or stand for one in Git LFS.
+# An unchanged file above this size is linked from the working tree. It may be a data set, which is slow to copy and of
+# which the commit may hold only a Git LFS pointer.
 _LARGEST_COPIED = 2**20
 # These are git's file modes.
 _SUBMODULE, _LINK = "160000", "120000"
@@ -31,6 +36,7 @@ def _is_large(file: Path) -> bool:
 
 
 def _check_out(top: Path, commit: str, copy: Path, files: list[str]) -> None:
+    """Writes these files of the commit into `copy`, through a temporary index that leaves the user's own untouched."""
     with tempfile.TemporaryDirectory(prefix="trainconform-") as scratch:
         index = Path(scratch, "index")
         listed = b"".join(os.fsencode(name) + b"\0" for name in files)

@@ -1,4 +1,7 @@
-"""Asks git what has changed in a checkout since a commit, uncommitted work included."""
+"""Asks git what has changed in a checkout since a commit, uncommitted work included.
+
+--since needs the changed files and their old contents. --against also needs the trailers of the commits since then.
+"""
 
 from collections.abc import Iterator
 from functools import partial

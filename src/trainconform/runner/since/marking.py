@@ -1,4 +1,7 @@
-"""Builds the diff since a commit for the report, and marks each changed line as having run under a law or not."""
+"""Builds the diff since a commit for the report, and marks each changed line as having run under a law or not.
+
+Deleting a line can break training as well as adding one, so a removal is marked too, by the lines around it.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -58,7 +61,7 @@ def _replacement(
     first = min(removed_code, default=0)
     if first in old.in_functions and all(line.ran is None for line in added):
         removed[first].ran = _status_of_a_removal(old.lines[first - 1], new_numbers.start, new, statuses)
-    # No law would notice that an unseen line is gone, whatever took its place.
+    # If no law saw a removed line's effect, none can notice that it is gone. So the edit counts as not having run.
     first_unseen = min(removed_code & old.in_functions & old.unseen, default=0)
     if first_unseen and old.code != new.code and all(line.ran is not False for line in added):
         removed[first_unseen].ran = False

@@ -1,4 +1,8 @@
-"""Says of each line of a Python file whether it ran, never ran, or is nothing that a law could run."""
+"""Says of each line of a Python file whether it ran, never ran, or is nothing that a law could run.
+
+The line numbers that a run recorded are not enough for that. Imports, constants and `def` lines run when a module is
+loaded, and not under a law. A changed definition is therefore reported only if nothing that ran uses it.
+"""
 
 import ast
 import io
@@ -71,7 +75,7 @@ class Source:
         self.lines = self._text.removesuffix("\n").split("\n") if self._text else []
         self.tree = ast.parse(self._text)
         self.unseen = unseen_lines(self.tree, judged_up_to)
-        """The lines whose effect no law sees. That one of them ran counts for nothing."""
+        """The lines whose effect no law sees. They count as never having run."""
         self._ran = set(ran) - self.unseen
 
     @cached_property

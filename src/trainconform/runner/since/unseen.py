@@ -1,6 +1,7 @@
 """Finds the lines whose effect no law sees even if they run, such as logging, so that --since does not count them.
 
-They are recognised by the names that they use.
+Otherwise a wrong change to the learning rate's schedule would be listed as covered by laws that stop at the gradient.
+Such lines are recognised by the names that they use, which is only a heuristic.
 """
 
 import ast
@@ -18,11 +19,11 @@ class JudgedUpTo(Enum):
     """How far the laws have followed a training step. Each value is a pattern for the names of what lies beyond."""
 
     GRADIENT = f"{_SCHEDULE}|{_UPDATE}"
-    """Outside a whole launch the optimizer is the suite's, and the gradient's norm is not clipped."""
+    """No launch's gradient held. The other laws use the suite's optimizer, and do not clip the gradient's norm."""
     UPDATE = _SCHEDULE
     """A whole launch was judged, with its own optimizer and its own clip."""
     RATE = "(?!)"
-    """A whole launch was compared with another commit's, in the rate of every step too."""
+    """A whole launch was compared with another commit's, learning rates included. This pattern matches nothing."""
 
 
 def _lines(node: ast.stmt | ast.expr) -> range:
@@ -50,7 +51,7 @@ def _only_reports(statement: ast.stmt) -> bool:
 
 
 def _feeding(tree: ast.Module, unseen: set[int]) -> set[int]:
-    """Returns the lines that assign a local which only unseen lines read, such as a limit just before the clip."""
+    """Returns the lines that assign a local which only unseen lines read, such as a norm limit before its clip."""
     feeding: set[int] = set()
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)):
         reads = [node for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
