@@ -1,6 +1,6 @@
 """The data types that adapters, the oracle and the laws share.
 
-The code that observes a trainer and the code that judges it exchange only these types, so a law never touches a live
+They carry what was observed of a trainer to the code that judges it as plain data, so a law never touches a live
 trainer. Importing this package never loads torch, which keeps the command line quick. docs/laws.md has the glossary,
 and these terms are used most here:
 

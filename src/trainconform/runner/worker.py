@@ -1,4 +1,4 @@
-"""Loads the adapter and runs the probes, in a child of the supervisor. Only here does the runner call trainer code.
+"""Loads the adapter and runs the probes, in a child of the supervisor that the trainer may crash or hang.
 
 With several workers, this process imports torch and the model libraries once, and forks the workers from itself.
 """
