@@ -92,3 +92,15 @@ def test_a_kl_term_with_another_variance_fails_until_it_is_declared(tmp_path):
     advice = done.checks["launch.gradient"]["failure"]["would_hold"]
     assert advice == "--set launch.kl_variance=step"
     assert launch(fork, "scripts/multi_node/sd3/main.sh", tmp_path, *advice.split()).status == 0
+
+
+@pytest.mark.parametrize("limit", ["0.5", "float('inf')"])
+def test_a_fork_may_limit_its_advantages_to_a_fraction_or_not_at_all(limit, tmp_path):
+    unwanted = shutil.ignore_patterns("dataset", ".git")
+    fork = shutil.copytree(checkout_to_launch("flow_grpo-a482878"), tmp_path / "fork", ignore=unwanted)
+    base = fork / "config/base.py"
+    before, after = base.read_text("utf-8").split("train.adv_clip_max = 5")
+    base.write_text(f"{before}train.adv_clip_max = {limit}{after}", "utf-8")
+    done = launch(fork, "scripts/multi_node/sd3/main.sh", tmp_path)
+    assert done.status == 0 and "launch.gradient" in done.ids("passed"), done
+    assert not any("adv_clip_max" in flag for flag in done.report["launches"][0]["overridden"])
