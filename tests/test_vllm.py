@@ -10,8 +10,10 @@ import pytest
 pytest.importorskip("transformers")
 
 import torch
+from PIL import Image
+from transformers import AutoProcessor
 
-from tests.small_files import text_files
+from tests.small_files import gemma3_files, text_files
 from trainconform.contract.token_recipe import TokenRecipe
 from trainconform.contract.trace.language import Generated
 from trainconform.fixtures.checkpoints.language.store import Checkpoints
@@ -21,6 +23,7 @@ from trainconform.fixtures.samplers.language.mismatch import Mismatch, mismatch_
 from trainconform.fixtures.samplers.language.vllm.engines import LLM, Served
 from trainconform.fixtures.samplers.language.vllm.requests import SamplingParams
 from trainconform.fixtures.samplers.language.vllm.server import Server
+from trainconform.fixtures.taps.images import ImageTap
 from trainconform.reference import corrections
 
 PROMPT, PLANNED = {"prompt_token_ids": list(range(20, 40))}, (50, 51, 52)
@@ -76,6 +79,27 @@ def test_a_prompt_must_leave_room():
     assert LLM("model").llm_engine.model_config.max_model_len > 20
     with pytest.raises(ValueError, match="no room"):
         LLM("model", max_model_len=20).generate(PROMPT)
+
+
+def test_an_engine_processes_an_image_with_its_own_options_and_not_the_trainers(tmp_path, monkeypatch):
+    gemma3_files(tmp_path / "gemma")
+    folder = Checkpoints(tmp_path / "tiny", tmp_path, 0, {}, None, lambda: None).tiny("./gemma")[0]
+    host = SimpleNamespace(
+        code=SimpleNamespace(current_line=lambda: None),
+        patch=lambda owner, name, value, why: monkeypatch.setattr(owner, name, value),
+    )
+    monkeypatch.setattr(Served, "drawing", Drawing(host, ImageTap(host), lambda name: folder, lambda: None))
+    processor, image = AutoProcessor.from_pretrained(folder), Image.new("RGB", (40, 30), (200, 30, 90))
+    text = f"{processor.boi_token}What is this?"
+    processor(text=[text], images=[[image]], add_special_tokens=False)
+    llm, tokens = LLM("model"), processor.tokenizer.encode(text, add_special_tokens=False)
+
+    def log_prob_under(**options):
+        prompt = {"prompt_token_ids": tokens, "multi_modal_data": {"image": image}, "mm_processor_kwargs": options}
+        (answer,) = llm.generate(prompt, SamplingParams(logprobs=0))
+        return answer.outputs[0].logprobs[0][PLANNED[0]].logprob
+
+    assert log_prob_under() == log_prob_under(do_normalize=True) != log_prob_under(do_normalize=False)
 
 
 def test_only_processed_log_probs_follow_the_request():
