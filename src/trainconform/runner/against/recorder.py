@@ -16,8 +16,8 @@ from trainconform.fixtures.comparisons.exchange import Answer, Exchange
 from trainconform.fixtures.comparisons.runs import Conditions
 from trainconform.fixtures.jobs import finding
 from trainconform.fixtures.jobs.finding import LaunchSpec
-from trainconform.fixtures.probes.launch.judging import in_mode
 from trainconform.fixtures.probes.launch.preparing import command_of, runs_of, where_the_jobs_are
+from trainconform.fixtures.probes.launch.state import in_mode
 from trainconform.fixtures.probes.launch.sweeping import LAUNCHES
 from trainconform.fixtures.sweeps.probe import Setup
 from trainconform.runner.commit_copy import CommitCopy
