@@ -1,7 +1,7 @@
 """Computes classifier-free guidance (CFG), which combines the outputs for a prompt and its negative prompt.
 
-`guidance.formula` compares a trainer's result with this one, and the oracle scores guided steps with it. Some pipelines
-call their scale the true CFG scale, to tell it from a guidance scale that the model takes as an input.
+The law `guidance.formula` compares a trainer's result with this one, and the oracle scores guided steps with it. Some
+pipelines have a second option, the true CFG scale, which is used in place of the guidance scale if it is set.
 """
 
 from __future__ import annotations

@@ -3,8 +3,8 @@
 It checks that what was sampled is what is trained, and that the gradient is that of an independent computation, the
 oracle. It calls each trainer through an adapter, and what an adapter needs is exported here. The other public modules
 are `trainconform.policies`, `trainconform.protocols`, `trainconform.launches`, `trainconform.adapters`,
-`trainconform.objective` and `trainconform.suite`. They give users import paths that later releases keep, while the
-internal packages may change.
+`trainconform.families`, `trainconform.objective` and `trainconform.suite`. They give users import paths that later
+releases keep, while the internal packages may change.
 
 docs/architecture.md maps those packages, and docs/laws.md has the glossary.
 """

@@ -154,7 +154,7 @@ class Recipe(LossOptions, Dynamics, Sampling, Sizes, Optimizing):
     lora_as_built: bool = False
     """Whether the oracle reads LoRA's rank and alpha from the trainer's layers, since no option gives them."""
     algorithm: str = "grpo"
-    """The oracle knows "grpo", "nft", "awm" and "dpo". Any other is judged by every law but `launch.gradient`."""
+    """The oracle knows "grpo", "nft", "awm" and "dpo". Any other's gradient is judged only if the user declares it."""
     unknown: tuple[str, ...] = ()
     """The script or the options that the launcher does not know. The job may differ from this recipe through them."""
     baseline: Literal["group", "batch"] = "group"
