@@ -138,6 +138,16 @@ def test_each_way_to_start_a_program_is_recorded(call, read):
     assert read(call).args == ("a",)
 
 
+def test_a_shell_that_is_polled_between_two_lines_is_one_shell(read):
+    launcher = """
+        with subprocess.Popen("bash", stdin=subprocess.PIPE, text=True) as shell:
+            print("export BETA=0.04", file=shell.stdin)
+            shell.poll()
+            print("python train.py ${BETA:-0}", file=shell.stdin)
+    """
+    assert read(launcher).args == ("0.04",)
+
+
 def test_a_shell_runs_its_input_with_the_variables_that_it_was_started_with(read):
     launcher = """
         async def go():
