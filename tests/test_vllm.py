@@ -20,6 +20,7 @@ from trainconform.fixtures.checkpoints.language.store import Checkpoints
 from trainconform.fixtures.hosting import link
 from trainconform.fixtures.samplers.language.drawing import Drawing
 from trainconform.fixtures.samplers.language.mismatch import Mismatch, mismatch_for
+from trainconform.fixtures.samplers.language.vllm.arguments import FlexibleArgumentParser, Serve
 from trainconform.fixtures.samplers.language.vllm.engines import LLM, Served
 from trainconform.fixtures.samplers.language.vllm.requests import SamplingParams
 from trainconform.fixtures.samplers.language.vllm.server import Server
@@ -89,17 +90,22 @@ def test_an_engine_processes_an_image_with_its_own_options_and_not_the_trainers(
         patch=lambda owner, name, value, why: monkeypatch.setattr(owner, name, value),
     )
     monkeypatch.setattr(Served, "drawing", Drawing(host, ImageTap(host), lambda name: folder, lambda: None))
-    processor, image = AutoProcessor.from_pretrained(folder), Image.new("RGB", (40, 30), (200, 30, 90))
+    processor = AutoProcessor.from_pretrained(folder, do_normalize=False)
+    image = Image.new("RGB", (40, 30), (200, 30, 90))
     text = f"{processor.boi_token}What is this?"
     processor(text=[text], images=[[image]], add_special_tokens=False)
-    llm, tokens = LLM("model"), processor.tokenizer.encode(text, add_special_tokens=False)
+    tokens = processor.tokenizer.encode(text, add_special_tokens=False)
 
-    def log_prob_under(**options):
+    def log_prob_under(llm, **options):
         prompt = {"prompt_token_ids": tokens, "multi_modal_data": {"image": image}, "mm_processor_kwargs": options}
         (answer,) = llm.generate(prompt, SamplingParams(logprobs=0))
         return answer.outputs[0].logprobs[0][PLANNED[0]].logprob
 
-    assert log_prob_under() == log_prob_under(do_normalize=True) != log_prob_under(do_normalize=False)
+    parser = Serve().subparser_init(FlexibleArgumentParser().add_subparsers())
+    parsed = parser.parse_args(["model", "--mm_processor_kwargs", '{"do_normalize": false}'])
+    usual, unnormalized = LLM("model"), LLM("model", mm_processor_kwargs=parsed.mm_processor_kwargs)
+    assert log_prob_under(usual) == log_prob_under(unnormalized, do_normalize=True)
+    assert log_prob_under(usual) != log_prob_under(usual, do_normalize=False) == log_prob_under(unnormalized)
 
 
 def test_only_processed_log_probs_follow_the_request():
